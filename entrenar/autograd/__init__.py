@@ -1,0 +1,20 @@
+"""Tensors and their gradients."""
+
+from .check import gradcheck
+from .parameter import Parameter
+from .random import manual_seed
+from .tape import is_grad_enabled, no_grad
+from .tensor import Tensor, cat, record, stack, where
+
+__all__ = [
+    "Parameter",
+    "Tensor",
+    "cat",
+    "gradcheck",
+    "is_grad_enabled",
+    "manual_seed",
+    "no_grad",
+    "record",
+    "stack",
+    "where",
+]

@@ -1,0 +1,5 @@
+"""Errors and files."""
+
+from .errors import InputError, RunError
+
+__all__ = ["InputError", "RunError"]
