@@ -3,7 +3,7 @@
 from .check import gradcheck
 from .parameter import Parameter
 from .random import manual_seed
-from .tape import is_grad_enabled, no_grad
+from .tape import is_grad_enabled, mixed_precision, no_grad
 from .tensor import Tensor, cat, record, stack, where
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "gradcheck",
     "is_grad_enabled",
     "manual_seed",
+    "mixed_precision",
     "no_grad",
     "record",
     "stack",

@@ -103,13 +103,15 @@ def rope(x: Tensor, cos: Array, sin: Array) -> Tensor:
 
 def attention(q: Tensor, k: Tensor, v: Tensor, offsets: Array, head_size: int) -> Tensor:
     "Causal attention within each of the sequences that `offsets` marks."
-    value, log_sums = kernels.attention(q.data, k.data, v.data, offsets, head_size)
+    kept = [x.keep() for x in (q, k, v)]  # the scores must be the same both ways, so start from what is held
+    value, log_sums = kernels.attention(kept[0](), kept[1](), kept[2](), offsets, head_size)
 
     def rule(g: Array) -> tuple[Array, ...]:
-        return kernels.attention_backward(g, *(recall() for recall in kept), log_sums, offsets, head_size)
+        queries, keys, values, output = (recall() for recall in kept)
+        return kernels.attention_backward(g, queries, keys, values, output, log_sums, offsets, head_size)
 
     out = record(value, (q, k, v), rule)
-    kept = [x.keep() for x in (q, k, v, out)]
+    kept.append(out.keep())
     return out
 
 # %% ../../nbs/02_gradients/07_fused.ipynb #c157b58c

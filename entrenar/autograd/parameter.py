@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from .tensor import Recall, Tensor
+from .tape import Recall
+from .tensor import Tensor
 from ..kernels import Array, Stored
 
 # %% ../../nbs/02_gradients/02_parameter.ipynb #09c147b8

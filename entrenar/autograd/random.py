@@ -8,12 +8,13 @@ __all__ = ['generator', 'manual_seed', 'mix', 'keyed', 'next_keys']
 # %% ../../nbs/02_gradients/04_random.ipynb #ab733346
 import itertools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
+from .tape import setting
 from ..kernels import Array
 
 # %% ../../nbs/02_gradients/04_random.ipynb #3df64ae6
@@ -39,14 +40,9 @@ def mix(*parts: Any) -> Array:
 _keys: ContextVar[tuple[Array, Iterator[int]] | None] = ContextVar("keys", default=None)
 
 
-@contextmanager
-def keyed(keys: Array) -> Iterator[None]:
+def keyed(keys: Array) -> AbstractContextManager[None]:
     "In this block, dropout draws from `keys`: one for each entry of the batch's first axis."
-    token = _keys.set((keys, itertools.count()))
-    try:
-        yield
-    finally:
-        _keys.reset(token)
+    return setting(_keys, (keys, itertools.count()))
 
 
 def next_keys(count: int) -> Array:

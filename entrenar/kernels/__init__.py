@@ -1,8 +1,8 @@
 """Private: arrays and stored weights in, arrays out."""
 
+from .compiler import SIMD, Array, cache_folder, rows
 from .packed_attention import attention, attention_backward
-from .compiler import SIMD, Array, rows
-from .products import matmul, tuning, use_blas
+from .products import Tuning, matmul, tuning, use_blas
 from .rowwise import cross_entropy, dropout, erf, rms_norm, rms_norm_backward, rotate, swiglu, swiglu_backward
 from .stored import BYTES_PER_VALUE, Stored, encode
 from .threads import get_num_threads, set_num_threads
@@ -13,9 +13,11 @@ __all__ = [
     "SIMD",
     "Array",
     "Stored",
+    "Tuning",
     "adam",
     "attention",
     "attention_backward",
+    "cache_folder",
     "cross_entropy",
     "dropout",
     "encode",

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Array', 'Floats', 'OutFloats', 'Rows', 'OutRows', 'View', 'OutView', 'OutLine', 'Ints', 'Bytes', 'SIMD', 'WIDTH',
-           'argument_types', 'instruction_set', 'Kernel', 'kernel', 'helper', 'rows']
+           'argument_types', 'instruction_set', 'cache_folder', 'Kernel', 'kernel', 'helper', 'rows']
 
 # %% ../../nbs/01_kernels/00_compiler.ipynb #3ef079b1
 import functools
@@ -59,11 +59,12 @@ SIMD, WIDTH = instruction_set(llvmlite.binding.get_process_triple(), _TARGET[2])
 
 # %% ../../nbs/01_kernels/00_compiler.ipynb #d1d9485e
 @functools.cache
-def _cache_folder(source: Path) -> Path:
+def cache_folder() -> Path:
+    "Where what was compiled or measured for these kernels on this machine is kept."
     digest = hashlib.sha256(repr((_TARGET, WIDTH, numba.__version__, sys.version_info[:2])).encode())
-    for file in sorted(source.glob("*.py")):
+    for file in sorted(Path(inspect.getfile(say)).parents[1].glob("kernels/*.py")):
         digest.update(file.read_bytes())
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(os.environ.get("NUMBA_CACHE_DIR") or home) / "entrenar" / digest.hexdigest()[:16]
 
 
@@ -105,8 +106,7 @@ class Kernel(registry.CPUDispatcher):
     def cache_as(self, function: Callable[..., Any]) -> "Kernel":
         "Keep the machine code on disk, under the name of `function`."
         if function.__module__.startswith("entrenar."):
-            folder = _cache_folder(Path(inspect.getfile(function)).parent)
-            self._cache = _Cache(f"{function.__module__}.{function.__name__}", folder)
+            self._cache = _Cache(f"{function.__module__}.{function.__name__}", cache_folder())
         return self
 
     def compiled(self) -> Any:

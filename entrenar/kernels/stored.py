@@ -8,14 +8,15 @@ __all__ = ['BYTES_PER_VALUE', 'decode', 'Stored', 'encode']
 # %% ../../nbs/01_kernels/03_stored.ipynb #72c3327b
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from .compiler import WIDTH, Array, Bytes, Ints, OutRows, OutView, helper, rows
-from .threads import Scratch, parallel
-from .vectors import FLOATS, INTS, VECTOR, Vector, emit_load, lowering, store
 from llvmlite import ir
 from numba.core import types
+
+from .compiler import WIDTH, Array, Bytes, Ints, OutRows, OutView, Rows, helper, rows
+from .threads import Scratch, parallel
+from .vectors import FLOATS, INTS, VECTOR, Vector, emit_load, lowering, store
 
 # %% ../../nbs/01_kernels/03_stored.ipynb #59dac01a
 def _float32(row: Array, at: int) -> Vector:
@@ -124,12 +125,29 @@ class Stored:
         return self.take(np.arange(len(self.data))).reshape(self.shape)
 
 # %% ../../nbs/01_kernels/03_stored.ipynb #f691647b
+_Shorts = Annotated[Array, types.uint16[:, ::1]]
+
+
+@parallel
+def _encode_row(i: int, _: Scratch, x: Rows, code: int, out: _Shorts) -> None:
+    source, target = x[i], out[i]
+    for j in range(len(source)):
+        bits = np.int32(np.float32(source[j]).view(np.int32))
+        size = np.int32(bits & 0x7FFFFFFF)
+        if code == 1:
+            short = 0x7FC0 if size > 0x7F800000 else np.int32(size + 0x7FFF + (size >> 16 & 1)) >> 16
+        else:
+            normal = min(np.int32(size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13, 0x7C00)
+            tiny = np.float32(abs(source[j]) + np.float32(0.5)).view(np.int32) & 0x7FF
+            short = 0x7E00 if size > 0x7F800000 else tiny if size < 113 << 23 else normal
+        target[j] = short | bits >> 16 & 0x8000
+
+
 def encode(array: Array, format: str) -> Stored:
     "Round an array to a number format."
-    values = np.ascontiguousarray(array, np.float32).ravel()
-    if format == "bfloat16":
-        bits = values.view(np.uint32)
-        rounded = ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
-        rounded[np.isnan(values)] = 0x7FC0
-        return Stored.from_bytes(rounded.view(np.uint8), format, array.shape)
-    return Stored.from_bytes(values.astype(format, copy=False).view(np.uint8), format, array.shape)
+    if format == "float32":
+        return Stored.of(array)
+    values = rows(np.atleast_1d(array))
+    out = np.empty(values.shape, np.uint16)
+    _encode_row(len(values), values, _CODES[format], out, grain=32)
+    return Stored(out.view(np.uint8), format, array.shape)

@@ -1,0 +1,8 @@
+"""Architectures, and loading them."""
+
+from .causal import CausalLM
+from .llama import Llama
+from .loading import load_model
+from .table import TableModel
+
+__all__ = ["CausalLM", "Llama", "TableModel", "load_model"]
