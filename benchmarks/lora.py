@@ -77,7 +77,11 @@ def contenders(folder, source, batch_size, lengths):
 def compare(folder, source, batch_size, lengths, rounds):
     entries, tokens = contenders(folder, source, batch_size, lengths), sum(map(sum, lengths[batch_size:]))
     trials = [{name: measure(*entry) for name, entry in entries.items()} for _ in range(rounds)]
-    losses = [zip(trial["entrenar"]["losses"], trial[way]["losses"]) for trial in trials for way in ("padded", "rows")]
+    losses = [
+        zip(trial["entrenar"]["losses"], trial[way]["losses"])
+        for trial in trials
+        for way in ("padded", "rows")
+    ]
     if (gap := max(abs(a / b - 1) for pairs in losses for a, b in pairs)) > 1e-3:
         sys.exit(f"The losses differ from the peer's by {gap:.2%}, so the timings mean nothing.")
     found = {}
@@ -110,14 +114,18 @@ def main():
     targets.read(HERE.parent / "settings.ini")
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        source = subprocess.check_output([sys.executable, "-c", PREPARE, MODEL, folder / "start"], text=True).strip()
+        source = subprocess.check_output(
+            [sys.executable, "-c", PREPARE, MODEL, folder / "start"], text=True
+        ).strip()
         results = {"compile": {"seconds": compile_seconds(folder, source)}}
         results |= {work: compare(folder, source, *WORK[work], rounds) for work in WORK}
         summary = json.loads((folder / "out/entrenar/summary.json").read_text())
     for work, result in results.items():
         for name, found in result.get("contenders", {}).items():
             speed = "{tokens_per_second:.0f} tokens/s ({slowest:.0f} to {fastest:.0f})".format(**found)
-            print(f"{work:8}{name:10}{speed}  {found['memory'] / 1e9:.2f} GB  {found['outside']:.1f} s outside steps")
+            print(
+                f"{work:8}{name:10}{speed}  {found['memory'] / 1e9:.2f} GB  {found['outside']:.1f} s outside steps"
+            )
         for key, limit in targets[f"benchmark.{work}"].items():
             name, _, side = key.partition("_at_")
             met = result[name] >= float(limit) if side == "least" else result[name] <= float(limit)

@@ -20,13 +20,11 @@ from .tensor import Tensor, as_tensor, record, where
 from ..kernels import Array, Stored
 
 # %% ../../nbs/02_gradients/05_functions.ipynb #c89da382
-relu, sigmoid, tanh, softmax, log_softmax = (
-    Tensor.relu,
-    Tensor.sigmoid,
-    Tensor.tanh,
-    Tensor.softmax,
-    Tensor.log_softmax,
-)
+relu = Tensor.relu
+sigmoid = Tensor.sigmoid
+tanh = Tensor.tanh
+softmax = Tensor.softmax
+log_softmax = Tensor.log_softmax
 
 
 def silu(input: Tensor) -> Tensor:
@@ -111,7 +109,7 @@ def scaled_dot_product_attention(
         key, value = key[..., shared, :, :], value[..., shared, :, :]
     scores = query @ key.transpose(-1, -2) * (query.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
-        scores = where(np.tri(*scores.shape[-2:]), scores, -np.inf)
+        scores = where(np.tri(scores.shape[-2], scores.shape[-1]), scores, -np.inf)
     if attn_mask is not None:
         boolean = np.asarray(attn_mask).dtype == bool
         scores = where(attn_mask, scores, -np.inf) if boolean else scores + as_tensor(attn_mask, scores)

@@ -33,10 +33,8 @@ def _float16(row: Array, at: int) -> Vector:
 
 def _bits(builder: Any, row: Any, at: Any, size: int) -> Any:
     "A vector of the `size`-byte numbers in a row of bytes, each in the top of a 32-bit lane."
-    start, count = (
-        builder.gep(row.data, [builder.mul(at, at.type(size))]),
-        builder.udiv(row.nitems, at.type(size)),
-    )
+    start = builder.gep(row.data, [builder.mul(at, at.type(size))])
+    count = builder.udiv(row.nitems, at.type(size))
     bits = emit_load(builder, start, builder.sub(count, at), ir.VectorType(ir.IntType(8 * size), WIDTH)(None))
     return builder.shl(builder.zext(bits, INTS), INTS([32 - 8 * size] * WIDTH))
 
@@ -135,7 +133,7 @@ def _encode_row(i: int, _: Scratch, x: Rows, code: int, out: _Shorts) -> None:
         bits = np.int32(np.float32(source[j]).view(np.int32))
         size = np.int32(bits & 0x7FFFFFFF)
         if code == 1:
-            short = 0x7FC0 if size > 0x7F800000 else np.int32(size + 0x7FFF + (size >> 16 & 1)) >> 16
+            short: Any = 0x7FC0 if size > 0x7F800000 else np.int32(size + 0x7FFF + (size >> 16 & 1)) >> 16
         else:
             normal = min(np.int32(size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13, 0x7C00)
             tiny = np.float32(abs(source[j]) + np.float32(0.5)).view(np.int32) & 0x7FF

@@ -113,7 +113,7 @@ class _Pool:
     def start(self) -> None:
         system = ctypes.CDLL("kernel32" if sys.platform == "win32" else None)
         pause = system.SwitchToThread if sys.platform == "win32" else system.sched_yield
-        self.board[_YIELD] = ctypes.cast(pause, ctypes.c_void_p).value
+        self.board[_YIELD] = ctypes.cast(pause, ctypes.c_void_p).value or 0
         if hasattr(system, "mallopt"):
             system.mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
             system.mallopt(-3, 32 << 20)  # M_MMAP_THRESHOLD, at its highest

@@ -216,8 +216,6 @@ class Adagrad(Optimizer):
         super().__init__(params, {"lr": lr, "weight_decay": weight_decay, "eps": eps})
 
     def update(self, weight: Array, gradient: Array, state: dict[str, Any], group: Group) -> None:
-        unused, numbers = (
-            np.empty(0, weight.dtype),
-            (group["lr"], group["weight_decay"], 1, 1, 0, group["eps"]),
-        )
+        unused = np.empty(0, weight.dtype)
+        numbers = (group["lr"], group["weight_decay"], 1, 1, 0, group["eps"])
         kernels.rmsprop(weight, gradient, _slot(state, "sum", weight), unused, unused, *map(float, numbers))

@@ -22,7 +22,9 @@ def main() -> None:
             print(f"\nRequest: {request['content']}\n Before: {before}\n  After: {answer}", flush=True)
     print(f"\n{right} of {len(chats)} held-out requests got exactly the right command.")
     print(f"The curves are in {run.path / 'report.html'}. Try your own request:")
-    print(f'  {Path(sys.executable).with_name("entrenar")} generate {run.path} "Play some blues in the attic"')
+    print(
+        f'  {Path(sys.executable).with_name("entrenar")} generate {run.path} "Play some blues in the attic"'
+    )
 
 
 if __name__ == "__main__":

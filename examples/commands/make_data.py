@@ -22,10 +22,18 @@ WORDINGS = {
     "lights_off": ["turn off the {room} lights", "kill the lights in the {room}", "lights out in the {room}"],
     "dim": ["dim the {room} lights to {level}%", "set the {room} brightness to {level} percent"],
     "thermostat": ["make it {degrees} degrees in the {room}", "set the {room} heating to {degrees}"],
-    "timer": ["set a timer for {minutes} minutes", "ping me in {minutes} minutes", "count down {minutes} minutes"],
+    "timer": [
+        "set a timer for {minutes} minutes",
+        "ping me in {minutes} minutes",
+        "count down {minutes} minutes",
+    ],
     "play": ["play some {genre} in the {room}", "put {genre} on the {room} speaker"],
     "lock": ["lock the {door} door", "make sure the {door} door is locked", "secure the {door} door"],
-    "shopping": ["add {item} to the shopping list", "remember to buy {item}", "note that we're out of {item}"],
+    "shopping": [
+        "add {item} to the shopping list",
+        "remember to buy {item}",
+        "note that we're out of {item}",
+    ],
 }
 MANNERS = ["{}.", "{}", "{}, please.", "please {}.", "hey, {}.", "{}, thanks."]
 
@@ -37,7 +45,10 @@ def main() -> None:
         wording = rng.choice(WORDINGS[action])
         slots = {name: rng.choice(values) for name, values in SLOTS.items() if f"{{{name}}}" in wording}
         request = rng.choice(MANNERS).format(wording.format(**slots))
-        turns = [("user", request[0].upper() + request[1:]), ("assistant", json.dumps({"action": action} | slots))]
+        turns = [
+            ("user", request[0].upper() + request[1:]),
+            ("assistant", json.dumps({"action": action} | slots)),
+        ]
         rows.setdefault(wording.format(**slots), [{"role": role, "content": text} for role, text in turns])
     lines = [json.dumps({"messages": messages}) + "\n" for messages in rows.values()]
     rng.shuffle(lines)

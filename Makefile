@@ -1,0 +1,75 @@
+# Every target sets up what it needs. `make help` lists them.
+PYTHON ?= python3
+BIN := .venv/bin
+PEERS := .venv-peers/bin
+CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: help demo test test-peers bench lab text sync notebooks guides lint check-export docs
+help:
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
+
+demo: .venv/.with-core ## Tune a real model on examples/commands, and show its answers before and after
+	$(BIN)/python examples/commands/demo.py
+
+test: .venv/.with-dev ## Run tests/ and every notebook, with no torch and no Hub
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q
+	HF_HUB_OFFLINE=1 $(BIN)/nbdev-test --skip-folder-re '^([_.]|guides)'
+
+test-peers: .venv-peers/.with-peers ## Compare with PyTorch, transformers, PEFT and scikit-learn
+	$(PEERS)/pytest -q tests/peers
+
+bench: .venv-peers/.with-peers ## Time us beside the peers, against the targets in settings.ini
+	$(PEERS)/python benchmarks/lora.py
+
+lab: .venv/.with-dev .venv/.with-lab ## Open the notebooks in Jupyter
+	$(BIN)/jupyter lab nbs
+
+text: .venv/.with-dev ## Copy the notebooks to .text/, to edit them as plain files
+	@$(BIN)/python tools/text_copies.py out
+
+sync: .venv/.with-dev ## Apply edits from .text/, format them, and export the package
+	@edited=$$($(BIN)/python tools/text_copies.py back) && if [ -n "$$edited" ]; then \
+		$(BIN)/ruff check -q --select I --fix $$edited; $(BIN)/ruff format -q $$edited; fi
+	@$(BIN)/nbdev-export
+	@$(BIN)/python tools/text_copies.py out
+
+notebooks: sync ## Rerun the notebooks, or those in NB=path, and store their outputs
+	HF_HUB_OFFLINE=1 $(BIN)/nbdev-test $(NB) --save --skip-folder-re '^([_.]|guides)'
+	$(BIN)/nbdev-clean
+	@$(BIN)/python tools/text_copies.py out
+
+guides: sync ## The same for the guides, one at a time: they download models and train
+	$(BIN)/nbdev-test $(or $(NB),nbs/guides) --save --n-workers 0
+	$(BIN)/nbdev-clean
+	@$(BIN)/python tools/text_copies.py out
+
+lint: .venv/.with-dev ## Check style, types and the import layers
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check --exclude entrenar
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check-export: .venv/.with-dev ## Fail if a fresh export differs from the package that git holds
+	$(BIN)/nbdev-export
+	git diff --exit-code -- entrenar && test -z "$$(git ls-files --others --exclude-standard entrenar)"
+
+docs: .venv/.with-dev .tools/quarto ## Build the site in _docs/, and README.md from nbs/index.ipynb
+	$(CONDA) run -p $(CURDIR)/.tools/quarto sh -c '$(BIN)/nbdev-readme && $(BIN)/nbdev-docs'
+
+.venv/bin/python .venv-peers/bin/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "entrenar needs Python 3.11 or later: make PYTHON=python3.12 ...")'
+	$(PYTHON) -m venv $(@:/bin/python=)
+
+.venv/.with-%: pyproject.toml | .venv/bin/python
+	$(BIN)/python -m pip install -q -e '.$(if $(filter core,$*),,[$*])'
+	@touch $@
+
+.venv-peers/.with-peers: pyproject.toml | .venv-peers/bin/python
+	$(PEERS)/python -m pip install -q -e '.[peers]'
+	@touch $@
+
+.tools/quarto: PACKAGE = quarto
+.tools/%:
+	@test -n "$(CONDA)" || { echo "$* comes from conda-forge. Install micromamba, mamba or conda first."; exit 1; }
+	$(CONDA) create -y -q -p $(CURDIR)/$@ -c conda-forge '$(PACKAGE)'

@@ -1,0 +1,40 @@
+project:
+  type: website
+  output-dir: _docs
+  resources: [reference/manifest.schema.json]
+
+format:
+  html:
+    theme: cosmo
+    toc: true
+    html-math-method: mathml
+    code-overflow: scroll
+    grid: {body-width: 940px}
+  commonmark: default
+
+website:
+  title: entrenar
+  search: true
+  page-navigation: true
+  sidebar:
+    style: floating
+    collapse-level: 1
+    contents:
+      - index.ipynb
+      - {section: Guides, contents: guides/*}
+      - {section: Basics, contents: 00_base/*}
+      - {section: Kernels, contents: 01_kernels/*}
+      - {section: Gradients, contents: 02_gradients/*}
+      - {section: Layers, contents: 03_nn/*}
+      - {section: Optimizers, contents: 04_optim/*}
+      - {section: Model files, contents: 06_formats/*}
+      - {section: LoRA, contents: 07_lora/*}
+      - {section: Data, contents: 08_data/*}
+      - {section: Models, contents: 09_models/*}
+      - {section: Evaluation, contents: 10_evaluation/*}
+      - {section: Export, contents: 11_export/*}
+      - {section: Monitoring, contents: 14_monitor/*}
+      - {section: Training, contents: 17_training/*}
+      - {section: The manifest, contents: 18_manifest/*}
+      - {section: The command line, contents: 19_cli/*}
+      - {section: Reference, contents: reference/*}

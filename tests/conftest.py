@@ -1,0 +1,58 @@
+import json
+import os
+import sys
+from types import SimpleNamespace
+
+import hypothesis
+import pytest
+
+import entrenar as en
+from entrenar.cli import main
+from support import chats, tiny_model, write_rows
+
+os.environ["MPLBACKEND"] = "agg"
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=25
+)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a tiny chat model, stored as bfloat16. Do not change it."""
+    folder = tmp_path_factory.mktemp("models") / "tiny"
+    en.export.save_model(tiny_model(), folder, "bf16")
+    return folder
+
+
+@pytest.fixture
+def job(tiny, tmp_path, monkeypatch):
+    """`train.yaml` in the working folder: three LoRA steps on the tiny model, into `run`."""
+    monkeypatch.chdir(tmp_path)
+    write_rows("train.jsonl", chats(10))
+    write_rows("val.jsonl", chats(4, seed=1))
+    manifest = {
+        "model": {"source": str(tiny)},
+        "data": {"train": "train.jsonl", "val": "val.jsonl", "loader": {"batch_size": 4}},
+        "lora": {"rank": 3},
+        "optimizer": {"lr": 0.01},
+        "output": {"dir": "run"},
+    }
+    (tmp_path / "train.yaml").write_text(json.dumps(manifest))
+    return tmp_path / "train.yaml"
+
+
+@pytest.fixture
+def cli(capsys, monkeypatch):
+    """Run a command in this process, and check its exit status."""
+
+    def run(*arguments, status=0):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["entrenar", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        out, err = capsys.readouterr()
+        assert (ended.value.code or 0) == status, err
+        return SimpleNamespace(out=out, err=err)
+
+    return run
