@@ -52,7 +52,7 @@ def _layout(sample: list[str], separator: str) -> tuple[tuple[int, int], int]:
     filled = [
         (line, sum(bool(cell.strip()) for cell in cells)) for line, cells in rows if len(cells) >= width - 1
     ]
-    fullest = max(count for _, count in filled)
+    fullest = min(width, max(count for _, count in filled))
     header = next(line for line, count in filled if count >= min(fullest, max(2, 0.7 * fullest)))
     return (widths[width] if width > 1 else 0, width), header
 

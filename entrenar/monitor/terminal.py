@@ -68,7 +68,7 @@ def view(run: Run) -> Group:
     "The run as it stands, ready for `rich` to print."
     summary = run.summary
     lines = {"run": str(run.path)} | facts(run) | _progress(run, summary)
-    if lines["status"] == "dead":
+    if lines["status"].startswith("dead"):
         lines["status"] = "dead: its process is gone. Continue it with `entrenar train --resume`."
     top = Table.grid(padding=(0, 2))
     for name, text in lines.items():

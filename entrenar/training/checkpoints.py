@@ -126,7 +126,11 @@ class Checkpoints(Callback):
         for step in reversed(self.steps()):
             if is_whole(folder := self.folder / f"step-{step}"):
                 load_checkpoint(trainer, folder)
-                self._saved_step = step
+                self._saved_step, best = step, self.folder / f"step-{self._best_step or step}"
+                if best != folder and not is_whole(best):
+                    raise InputError(
+                        f"{best} held the best weights, and is damaged or gone. Restore it, or start over."
+                    )
                 say(f"Resuming from {folder}.")
                 return True
             say(f"Passing over {folder}, which is damaged.")
@@ -162,7 +166,7 @@ class Checkpoints(Callback):
             self._save(trainer)
 
     def on_end(self, trainer: Trainer) -> None:
-        if trainer.finished and self._best_step is not None:
+        if trainer.finished and self._best_step is not None and self._best_step <= self._saved_step:
             load_weights(trainer, self.folder / f"step-{self._best_step}")
 
     def state_dict(self) -> dict[str, Any]:

@@ -1,0 +1,148 @@
+"""Every key of the manifest changes what a run does. Each case runs a job without its key, and then with it."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+import entrenar as en
+from entrenar.manifest import Manifest
+from entrenar.manifest.fields import section_in
+from support import CHATML, chats, disturb, tiny_tokenizer, write_rows
+
+TABLE = "model={architecture: {type: sequential}}; lora=null; data={source: table.csv, output_column: kind}"
+NEW = "model={architecture: {type: transformer, hidden_size: 16, num_hidden_layers: 1}}; lora=null; data={train: book.txt}"
+PLATEAU = "optimizer.lr=1e-5; training.epochs=8; scheduler={name: plateau, patience: 1, threshold: 0.01}"
+STOPPING = "training.epochs=5; training.early_stopping={patience: 1}"
+BEST = "training.epochs=3; training.checkpoint.save_best=true"
+STAGES = "training={max_steps: 5, curriculum: [{data: [val.jsonl, train.jsonl], until_step: 2}]}"
+FOLDS = f"{TABLE}; training.validation.cross_validation.folds=2"
+ALERT = "monitoring.alerts=[{condition: exploding_gradient}]"
+STALL = "optimizer.lr=0; training.epochs=3; monitoring.alerts=[{condition: stall, patience: 8}]"
+
+# What both runs set, and then the settings to try one at a time.
+CASES = {
+    "": """seed=1; name=x; version=1.10; description=x; output.dir=elsewhere; model.source=other; model.freeze=layers.0;
+        data.train=val.jsonl; data.val=train.jsonl; data.test=val.jsonl; data.max_length=20; data.tokenizer=tokenizer;
+        data.loader.batch_size=3; data.loader.shuffle=false; data.loader.drop_last=true;
+        lora.enabled=false; lora.rank=2; lora.alpha=1; lora.dropout=0.1; lora.target_modules=q_proj; lora.layers=1;
+        lora.target_modules_pattern=.*mlp.*; lora.modules_to_save=lm_head; lora.use_rslora=true; lora.init_from=adapter;
+        optimizer.name=Adam; optimizer.name=SGD; optimizer.name=RMSprop; optimizer.name=Adagrad; optimizer.name=LAMB;
+        optimizer.lr=1e-4; optimizer.weight_decay=1; optimizer.betas=[0.5, 0.5]; optimizer.eps=0.1;
+        scheduler.name=linear; scheduler.name=cosine_annealing; scheduler.name=one_cycle; scheduler.factor=0.5;
+        scheduler.warmup.steps=2; scheduler.warmup.ratio=0.5; training.epochs=2; training.max_steps=4;
+        training.gradient.accumulation_steps=2; training.gradient.clip_norm=0.1; training.gradient.clip_value=0.01;
+        training.mixed_precision.enabled=true; training.checkpoint.save_every=1; training.validation.every=1;
+        training.validation.metrics=[perplexity, accuracy]; monitoring.tracking.backend=TensorBoard""",
+    "data={train: pairs.jsonl}": "data.input_column=q",
+    "data={train: pairs.jsonl, input_column: q}": "data.output_column=a",
+    "data={train: pairs.txt}": "data.format=jsonl",
+    "optimizer.betas=[0.5, 0.1]": "optimizer.amsgrad=true",
+    "optimizer={name: sgd, momentum: 0.5}": "optimizer.momentum=0.9; optimizer.nesterov=true; optimizer.dampening=0.5",
+    "optimizer.name=rmsprop": "optimizer.alpha=0.5; optimizer.centered=true; optimizer.momentum=0.5",
+    "optimizer.param_groups=[{params: lora_B, lr: 0.1}]": """optimizer.param_groups.0.params=*.mlp.*;
+        optimizer.param_groups.0.lr=0.2; optimizer.param_groups.0.weight_decay=1""",
+    "scheduler.warmup.steps=2": "scheduler.warmup.start_lr=0.001",
+    "scheduler.name=linear": "scheduler.start_factor=0.5; scheduler.end_factor=0.5; scheduler.total_iters=9",
+    "scheduler.name=cosine": "scheduler.T_max=9; scheduler.eta_min=0.001",
+    "scheduler={name: step, step_size: 2}": "scheduler.step_size=1; scheduler.gamma=0.5",
+    "scheduler={name: exponential, gamma: 0.9}": "scheduler.gamma=0.5",
+    "scheduler.name=one_cycle; training.epochs=3": """scheduler.max_lr=0.1; scheduler.total_steps=20; scheduler.pct_start=0.5;
+        scheduler.anneal_strategy=linear; scheduler.cycle_momentum=false; scheduler.base_momentum=0.5;
+        scheduler.max_momentum=0.5; scheduler.div_factor=2; scheduler.final_div_factor=2""",
+    PLATEAU: """scheduler.factor=0.5; scheduler.patience=2; scheduler.threshold=0; scheduler.cooldown=1;
+        scheduler.min_lr=5e-6; scheduler.metric=accuracy""",
+    f"{PLATEAU}; optimizer.lr=1e-3; scheduler.threshold=0.05": "scheduler.threshold_mode=abs",
+    f"{PLATEAU}; scheduler.threshold=0": "scheduler.mode=max",
+    "training.mixed_precision={}": "training.mixed_precision.dtype=float16",
+    "training.mixed_precision={dtype: float16, loss_scale: 2}": """training.mixed_precision.loss_scale=static;
+        training.mixed_precision.loss_scale=dynamic; training.mixed_precision.loss_scale=8""",
+    "training.checkpoint.save_every=1": "training.checkpoint.keep_last=1",
+    "training.epochs=3; training.checkpoint.mode=max": "training.checkpoint.save_best=true",
+    BEST: "training.checkpoint.mode=max; training.checkpoint.metric=accuracy",
+    STOPPING: "training.early_stopping.mode=max; training.early_stopping.min_delta=9; training.early_stopping.metric=accuracy",
+    f"{STOPPING}; optimizer.lr=0": "training.early_stopping.enabled=false; training.early_stopping.patience=2",
+    "training.epochs=2": "training.validation.every_epoch=false",
+    STAGES: """training.curriculum.0.until_step=4; training.curriculum.0.data=[{path: val.jsonl, weight: 3}, train.jsonl]""",
+    "training.curriculum=[{data: [{path: val.jsonl}, {path: train.jsonl}]}]": """training.curriculum.0.data.0.weight=3;
+        training.curriculum.0.data.0.path=train.jsonl""",
+    ALERT: "monitoring.alerts.0.threshold=0.01",
+    f"{ALERT}; monitoring.alerts.0.threshold=0.01": "monitoring.alerts.0.condition=stall; monitoring.alerts.0.action=halt",
+    STALL: "monitoring.alerts.0.patience=1",
+    TABLE: """model.architecture.layers=[5]; model.task=regression; data.source=fewer.csv; data.output_column=x;
+        data.input_column=x; data.column_types={colour: ignore}; data.split.train=0.5; data.split.val=0.3;
+        data.split.test=0.2; data.split.stratify=true; data.split.stratify=kind; data.split.seed=1""",
+    FOLDS: """training.validation.cross_validation.folds=3; training.validation.cross_validation.stratified=true;
+        training.validation.cross_validation.shuffle=false""",
+    f"{TABLE}; data={{train: pairs.jsonl, input_column: q, output_column: a}}": "model.architecture.type=transformer",
+    NEW: "; ".join(
+        f"model.architecture.{setting}"
+        for setting in """hidden_size=32 intermediate_size=9 num_hidden_layers=2 num_attention_heads=2 num_key_value_heads=1
+        max_position_embeddings=64 vocab_size=280 tie_word_embeddings=false rms_norm_eps=0.1 rope_theta=5""".split()  # noqa: SIM905
+    ),
+}
+# These have one value that runs here, depend on the clock, or belong to a feature with tests of its own.
+ELSEWHERE = r"entrenar|model\.device|training\.(duration|deterministic|benchmark)"
+
+
+def settings_in(text):
+    return [setting.strip() for setting in text.split(";") if setting]
+
+
+@pytest.fixture
+def files(job, tiny, monkeypatch):
+    monkeypatch.setattr("entrenar.manifest.running.write_report", lambda run: None)
+    pairs = [
+        {"text": "red cat", "q": row["messages"][0]["content"], "a": "ab"[i % 2]}
+        for i, row in enumerate(chats(9))
+    ]
+    shutil.copy(write_rows("pairs.jsonl", pairs), "pairs.txt")
+    Path("book.txt").write_text("the red cat sleeps here today\n" * 40)
+    lines = ["x,colour,kind", *(f"{i * 7 % 31 / 4},{'rgb'[i % 3]},{int(i % 5 == 0)}" for i in range(40))]
+    for name, kept in ("table.csv", lines), ("fewer.csv", lines[:30]):
+        Path(name).write_text("\n".join(kept))
+    tiny_tokenizer("hello" + CHATML).save(Path("tokenizer"))
+    en.lora.save(disturb(en.lora.apply(en.load_model(tiny), rank=3)), "adapter")
+    en.export.save_model(en.load_model(tiny, "adapter"), "other")
+
+
+def what_it_does(job, settings):
+    """All that a run leaves behind but its timings, its copy of the manifest and its notes on its inputs."""
+    try:
+        folder = en.train(job, settings, force=True).path
+    except en.RunError:
+        folder = Path("run").resolve()
+    run = en.Run(folder)
+    return (
+        json.dumps([record | {"seconds": 0} for record in run.records]),
+        [
+            run.summary.get(key)
+            for key in ("name", "version", "description", "status", "final", "cross_validation")
+        ],
+        sorted(map(str, [*folder.iterdir(), *folder.glob("checkpoints/*")])),
+        [file.read_bytes() for file in folder.glob("*/*model.safetensors")],
+    )
+
+
+@pytest.mark.parametrize("common", CASES, ids=lambda common: common[-50:] or "plain")
+@pytest.mark.usefixtures("files")
+def test_each_key_changes_the_run(common, job):
+    without = what_it_does(job, settings_in(common))
+    assert what_it_does(job, settings_in(common)) == without
+    ignored = [
+        s for s in settings_in(CASES[common]) if what_it_does(job, [*settings_in(common), s]) == without
+    ]
+    assert not ignored
+
+
+def keys_of(section, prefix=""):
+    for name, field in section.model_fields.items():
+        inner = section_in(field.annotation)
+        yield from keys_of(inner, f"{prefix}{name}.") if inner else [prefix + name]
+
+
+def test_every_key_has_a_case():
+    tried = {re.sub(r"\.\d|=.*", "", setting) for text in CASES.values() for setting in settings_in(text)}
+    assert [key for key in keys_of(Manifest) if key not in tried and not re.fullmatch(ELSEWHERE, key)] == []
