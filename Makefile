@@ -40,7 +40,7 @@ notebooks: sync ## Rerun the notebooks, or those in NB=path, and store their out
 	@$(BIN)/python tools/text_copies.py out
 
 guides: sync ## The same for the guides, one at a time: they download models and train
-	$(BIN)/nbdev-test $(or $(NB),nbs/guides) --save --n-workers 0
+	TERM=dumb $(BIN)/nbdev-test $(or $(NB),nbs/guides) --save --n-workers 0
 	$(BIN)/nbdev-clean
 	@$(BIN)/python tools/text_copies.py out
 

@@ -1,4 +1,4 @@
-"""Time whole LoRA steps beside PyTorch + PEFT, hold them to settings.ini, and write results.json.
+"""Time whole LoRA steps beside PyTorch + PEFT, hold them to settings.ini, and write results/lora.json.
 
 Every contender is a process of its own, and they take turns. All start from one adapter and train on the same
 generated ids, and their losses must agree. Exits with 1 if a target is missed.
@@ -47,7 +47,7 @@ def measure(command, out, env):
             sys.exit(log.seek(0) or log.read() or f"{command} was killed")
     steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     return {
-        "seconds": sum(step["seconds"] for step in steps[1:]),
+        "seconds": [step["seconds"] for step in steps[1:]],
         "outside": wall - sum(step["seconds"] for step in steps),
         "memory": usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024),
         "losses": [step["loss"] for step in steps],
@@ -86,8 +86,10 @@ def compare(folder, source, batch_size, lengths, rounds):
         sys.exit(f"The losses differ from the peer's by {gap:.2%}, so the timings mean nothing.")
     found = {}
     for name in entries:
-        speeds = [tokens / trial[name]["seconds"] for trial in trials]
-        found[name] = {"tokens_per_second": median(speeds), "slowest": min(speeds), "fastest": max(speeds)}
+        times = [trial[name]["seconds"] for trial in trials]
+        # Each step's best time over the rounds, so that nobody pays for a busy machine or for fresh pages.
+        best, speeds = tokens / sum(map(min, zip(*times))), [tokens / sum(each) for each in times]
+        found[name] = {"tokens_per_second": best, "slowest": min(speeds), "fastest": max(speeds)}
         found[name] |= {key: median(trial[name][key] for trial in trials) for key in ("memory", "outside")}
     ours, *peers = found.values()
     return {
@@ -133,7 +135,7 @@ def main():
             print(f"{work:8}{name} {result[name]:.2f}, at {side} {limit}: {'met' if met else 'MISSED'}")
     versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "peft", "numba")}
     about = {"simd": summary["simd"], "threads": summary["threads"], "rounds": rounds, "versions": versions}
-    (HERE / "results.json").write_text(json.dumps(about | results, indent=1) + "\n")
+    (HERE / "results/lora.json").write_text(json.dumps(about | results, indent=1) + "\n")
     sys.exit(missed)
 
 

@@ -11,6 +11,7 @@ import yaml
 import entrenar as en
 from entrenar import InputError
 from entrenar.manifest import json_schema, load_manifest
+from entrenar.manifest.reference import reference
 from entrenar.manifest.templates import TEMPLATES, template
 from entrenar.training import tuner
 from support import ROOT, write_rows
@@ -97,7 +98,12 @@ def test_templates_suit_both_validators(name, tmp_path, cli):
         jsonschema.validate(values | {"optimiser": {}}, json_schema())
 
 
-def test_the_published_schema_is_current():
+def test_the_published_schema_and_reference_are_current():
+    cells = json.loads((ROOT / "nbs/reference/00_manifest.ipynb").read_text("utf-8"))["cells"]
+    [stored] = [
+        "".join(output["data"]["text/markdown"]) for cell in cells for output in cell.get("outputs", [])
+    ]
+    assert stored.strip() == "\n".join(reference()).strip(), "Run: make notebooks NB=nbs/reference"
     published = json.loads((ROOT / "nbs/reference/manifest.schema.json").read_text())
     assert published == json_schema(), "Run: make notebooks NB=nbs/reference"
 

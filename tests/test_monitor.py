@@ -45,7 +45,7 @@ def test_the_view_of_a_running_run(job, cli):
         r"memory +\d",
         "[▁-█]{4}",
         "val_loss",
-        r"mean loss[\s\S]+\n +2 ",
+        r"mean loss[\s\S]+\n2 ",
     ):
         assert re.search(part, look.seen), part
 
@@ -56,7 +56,9 @@ def test_the_live_view_follows_a_run_until_it_dies(job, cli, monkeypatch):
     dead = re.sub(r'"pid": \d+', f'"pid": {python("import os; print(os.getpid())").stdout}', alive)
     (run.path / "summary.json").write_text(alive)
     monkeypatch.setattr(terminal.time, "sleep", lambda _: (run.path / "summary.json").write_text(dead))
-    monkeypatch.setattr(terminal, "Console", lambda: Console(file=screen, force_terminal=True))
+    monkeypatch.setattr(
+        terminal, "Console", lambda: Console(file=screen, force_terminal=True, force_interactive=True)
+    )
     screen = io.StringIO()
     cli("monitor", "run", status=1)
     assert re.search("(?s)running.*its process is gone", screen.getvalue())

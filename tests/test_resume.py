@@ -42,6 +42,7 @@ class Stop(Callback):
     def on_step(self, trainer, record):
         if trainer.step == self.step:
             signal.raise_signal(self.number)
+            signal.raise_signal(self.number)  # as `timeout` does
 
 
 def stopped(job, settings, step):

@@ -90,6 +90,12 @@ def test_text_stays_text_in_a_written_csv(frame, cli):
     assert "--force" in cli("predict", "run", "--data", "rows.csv", "-o", "out.csv", status=2).err
 
 
+def test_a_spreadsheets_row_of_totals_is_left_out(frame, capsys):
+    Path("rows.csv").write_text(frame.to_csv(index=False) + f"Total,,,,,{frame.price.sum()}\n")
+    assert en.load_model(train("rows.csv", "price", "training.epochs=1")).features.target.scale < 50
+    assert "line 402: left out a row of totals" in capsys.readouterr().err
+
+
 def test_a_word_among_numbers_is_named(frame):
     frame.astype(object).replace(frame["size"][3], "big").to_csv("rows.csv", index=False)
     with pytest.raises(en.InputError, match=r"rows\.csv, line 5: 'big' in column 'size' is not a number"):

@@ -15,7 +15,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import __version__
-from ..base.errors import InputError, RunError, printable, say
+from ..base.errors import InputError, RunError, near, printable, say
 
 # %% ../../nbs/19_cli/02_commands.ipynb #c418f71d
 app = typer.Typer(
@@ -137,7 +137,7 @@ def train(
     from entrenar.monitor.report import facts
 
     run = running.train(manifest, overrides or (), resume=resume, force=force)
-    _print({"run": run.path} | facts(run))
+    _print({"run": near(run.path)} | facts(run))
 
 
 @app.command()
@@ -287,15 +287,9 @@ def main() -> None:
     try:
         app(prog_name="entrenar")
     except (InputError, RunError, OSError, MemoryError) as error:
-        say(
-            f"Out of memory ({error}). Lower data.max_length, or use a smaller model."
-            if isinstance(error, MemoryError)
-            else str(error)
-        )
-        sys.exit(
-            2
-            if isinstance(error, InputError | FileNotFoundError | PermissionError | NotADirectoryError)
-            else 1
-        )
+        memory = f"Out of memory ({error}). Lower data.max_length, or use a smaller model."
+        print(printable(memory if isinstance(error, MemoryError) else str(error)), file=sys.stderr)
+        bad_input = isinstance(error, InputError | FileNotFoundError | PermissionError | NotADirectoryError)
+        sys.exit(2 if bad_input else 1)
     except KeyboardInterrupt:
         sys.exit(130)

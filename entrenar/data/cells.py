@@ -33,8 +33,11 @@ def _number_form(mark: str, group: str) -> re.Pattern[str]:
 
 
 _FORMS = {".": _number_form(".", ","), ",": _number_form(",", ".")}
+_FULL_WIDTH = {chr(0xFEE0 + ord(c)): c for c in "0123456789.,+-"}
 _SIGNS = str.maketrans(
-    {"−": "-", "–": "-", "\xa0": " ", "\u202f": " ", "\u2009": " "} | dict.fromkeys("$€£¥₹%", "")
+    _FULL_WIDTH
+    | {"−": "-", "–": "-", "\xa0": " ", "\u202f": " ", "\u2009": " "}
+    | dict.fromkeys("$€£¥₹%", "")
 )
 
 

@@ -44,11 +44,15 @@ def _compile(source: str) -> jinja2.Template:
     )
     sandbox.globals["raise_exception"] = _refuse
     try:
-        return sandbox.from_string(source)
+        template = sandbox.from_string(source)
     except (jinja2.TemplateError, RecursionError) as error:
         raise InputError(
             f"The model's chat template is not valid Jinja ({error}). Mend chat_template.jinja."
         ) from None
+    template.globals = dict(
+        template.globals
+    )  # each render copies them, which is slow for Jinja's chain of maps
+    return template
 
 # %% ../../nbs/08_data/00_chat.ipynb #4f478561
 _MARKER = "\ue000answer\ue001"

@@ -8,6 +8,7 @@ __all__ = ['Kind', 'Column', 'Features', 'with_targets']
 # %% ../../nbs/08_data/11_features.ipynb #99eca7ea
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
@@ -17,7 +18,7 @@ import pydantic
 
 from ..base.errors import InputError, brief, say
 from .batches import ArrayDataset
-from .cells import to_number
+from .cells import clean, to_number
 from .tables import Table
 from ..kernels import Array
 
@@ -26,7 +27,7 @@ Kind = Literal["numeric", "date", "date_dmy", "date_mdy", "categorical", "text"]
 
 
 def _key(text: str) -> str:
-    return text.casefold().removesuffix(".0")
+    return unicodedata.normalize("NFKC", text).casefold().removesuffix(".0")
 
 
 def _words(text: str) -> list[str]:
@@ -151,8 +152,23 @@ class Features(pydantic.BaseModel):
         return ArrayDataset(self.encode(tables), labels)
 
 
+def _ends_in_totals(table: Table) -> bool:
+    cells = table.rows[-1].fields
+    words = [
+        name
+        for name, cell in cells.items()
+        if clean(cell) and not any(to_number(cell, m) is not None for m in ".,")
+    ]
+    if len(words) != 1 or not re.fullmatch(r"(grand )?(totals?|sum):?", clean(cells[words[0]]).lower()):
+        return False
+    return table.cells(words[0]).count(cells[words[0]]) == 1
+
+
 def with_targets(table: Table, target: str) -> Table:
-    "The rows whose target is not missing. It says how many others there were."
+    "The rows whose target is not missing, without a spreadsheet's line of totals. It says what it left out."
+    if _ends_in_totals(table):
+        say(f"{table.rows[-1].place}: left out a row of totals.")
+        table = Table(table.rows[:-1], table.name)
     kept = [row for row, value in zip(table.rows, table.values(target, "categorical")) if value]
     if len(kept) < len(table):
         say(f"{table.name}: left out {len(table) - len(kept):,} rows with no {brief(target)}.")

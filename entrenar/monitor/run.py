@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from ..base.errors import InputError
+from ..base.errors import InputError, near
 from ..base.files import PathLike, read_json
 from .plots import draw
 from .snapshot import TrainingSnapshot
@@ -71,7 +71,7 @@ class Run:
         return str(self.path)
 
     def __repr__(self) -> str:
-        return f"Run({str(self.path)!r}, {self.status}, {len(self.steps)} steps)"
+        return f"Run({near(self.path)!r}, {self.status}, {len(self.steps)} steps)"
 
     @property
     def summary(self) -> dict[str, Any]:

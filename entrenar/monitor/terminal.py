@@ -74,16 +74,16 @@ def view(run: Run) -> Group:
     for name, text in lines.items():
         top.add_row(Text(name, "bold"), Text(printable(text)))
     headings, *rows = epoch_table(run.snapshot(), summary["unit"])
-    epochs = Table(*headings, box=box.SIMPLE_HEAD)
+    epochs = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows[-10:]:
         epochs.add_row(*row)
-    return Group(top, epochs)
+    return Group(top, "", epochs)
 
 
 def watch(run: Run, once: bool = False) -> str:
     "Show the run until it ends, and return its status. Where there is no terminal to redraw, print it once."
     console = Console()
-    if once or not console.is_terminal:
+    if once or not console.is_interactive:
         console.print(view(run))
         return run.status
     with Live(view(run), console=console, auto_refresh=False) as live:

@@ -60,9 +60,13 @@ class Callback:
 def _noting_signals(noted: list[int]) -> Iterator[None]:
     wanted = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
 
+    first = math.inf
+
     def note(number: int, _: Any) -> None:
+        nonlocal first
         noted.append(number)
-        if len(noted) > 1:
+        first = min(first, time.monotonic())
+        if time.monotonic() > first + 0.5:  # `timeout` and other launchers deliver one signal twice
             raise _ending(number)
 
     before = {number: signal.signal(number, note) for number in wanted}

@@ -50,7 +50,7 @@ class Progress(Callback):
 
     def on_start(self, trainer: Trainer) -> None:
         self._unit, self._task = unit_of(trainer), self._bar.add_task("starting", total=1)
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and self._bar.console.is_interactive:
             self._bar.start()
 
     def on_log(self, trainer: Trainer, record: Record) -> None:
