@@ -55,7 +55,8 @@ check-export: .venv/.with-dev ## Fail if a fresh export differs from the package
 	git diff --exit-code -- entrenar && test -z "$$(git ls-files --others --exclude-standard entrenar)"
 
 docs: .venv/.with-dev .tools/quarto ## Build the site in _docs/, and README.md from nbs/index.ipynb
-	$(CONDA) run -p $(CURDIR)/.tools/quarto sh -c '$(BIN)/nbdev-readme && $(BIN)/nbdev-docs'
+	$(CONDA) run -p $(CURDIR)/.tools/quarto sh -c '$(BIN)/nbdev-docs && $(BIN)/nbdev-readme'
+	sed -E 's#\]\((\./)?([a-z0-9_/]+\.ipynb)#](nbs/\2#g' README.md > README.tmp && mv README.tmp README.md
 
 .venv/bin/python .venv-peers/bin/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "entrenar needs Python 3.11 or later: make PYTHON=python3.12 ...")'

@@ -10,7 +10,6 @@ format:
     html-math-method: mathml
     code-overflow: scroll
     grid: {body-width: 940px}
-  commonmark: default
 
 website:
   title: entrenar
