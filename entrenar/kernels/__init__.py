@@ -1,5 +1,6 @@
 """Private: arrays and stored weights in, arrays out."""
 
+from . import affine, blocks, k_quants, nf4  # noqa: F401  (each adds its formats to stored.PACKINGS)
 from .compiler import SIMD, Array, cache_folder, rows
 from .packed_attention import attention, attention_backward
 from .products import Tuning, matmul, tuning, use_blas

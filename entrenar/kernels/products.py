@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .compiler import WIDTH, Array, Bytes, OutRows, OutView, Rows, View, helper, rows
+from .compiler import WIDTH, Array, Bytes, Ints, OutRows, OutView, Rows, View, helper, rows
 from .stored import Stored, decode
 from .threads import SCRATCH, Scratch, carve, get_num_threads, parallel
 from .vectors import Vector, load, load_padded, splat, store, total, transpose
@@ -48,7 +48,7 @@ def multiply(a: View, b: View, c: OutView, scale: float, add: bool) -> None:
 # %% ../../nbs/01_kernels/04_products.ipynb #0a3f9c7b
 @parallel
 def _block(
-    item: int, scratch: Scratch, a: View, data: Bytes, code: int, transposed: bool, out: OutRows,
+    item: int, scratch: Scratch, a: View, data: Bytes, code: Ints, transposed: bool, out: OutRows,
     scale: float, add: bool, height: int, width: int, depth: int,
 ) -> None:  # fmt: skip
     across = (out.shape[1] + width - 1) // width
@@ -69,7 +69,7 @@ def _block(
 # %% ../../nbs/01_kernels/04_products.ipynb #d045f8fc
 @parallel
 def _dot(
-    j: int, scratch: Scratch, x: Rows, data: Bytes, code: int, out: OutRows, scale: float, add: bool
+    j: int, scratch: Scratch, x: Rows, data: Bytes, code: Ints, out: OutRows, scale: float, add: bool
 ) -> None:
     weights, sums = carve(scratch, 0, 1, x.shape[1]), splat(0)
     decode(data, code, j, 0, weights)
