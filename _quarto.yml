@@ -26,6 +26,7 @@ website:
       - {section: Gradients, contents: 02_gradients/*}
       - {section: Layers, contents: 03_nn/*}
       - {section: Optimizers, contents: 04_optim/*}
+      - {section: Quantization, contents: 05_quant/*}
       - {section: Model files, contents: 06_formats/*}
       - {section: LoRA, contents: 07_lora/*}
       - {section: Data, contents: 08_data/*}

@@ -18,11 +18,17 @@ from ..base.files import read_json
 from ..data.cells import clean
 from ..data.reading import Row, format_of, read_rows
 from ..data.tables import Table, guess_type
-from ..data.tokenizer import load_tokenizer
+from ..data.tokenizer import Tokenizer, load_tokenizer
+from ..data.vocabulary import from_gguf
+from ..formats.gguf_file import Gguf, is_gguf
 from ..formats.hub import locate
-from ..formats.safetensors import Safetensors, byte_count, promise
+from ..formats.packed import plain_config, unpacked
+from ..formats.safetensors import Safetensors, promise
 from ..formats.weights import read_weights
+from ..kernels import Stored
+from ..kernels.stored import packing_of
 from ..lora import peft
+from ..models.gguf_mapping import config_in
 from ..models.loading import architecture_of
 from ..monitor.report import facts
 from ..monitor.run import Run
@@ -31,21 +37,55 @@ from ..training import Checkpoints
 # %% ../../nbs/19_cli/01_inspecting.ipynb #35dca37f
 def _tensors(tensors: Mapping[str, Any]) -> dict[str, str]:
     claims = [promise(tensor) for tensor in tensors.values()]
-    formats = Counter(claim.format for claim in claims)
+    formats, count = (
+        Counter(claim.format for claim in claims),
+        sum(math.prod(claim.shape) for claim in claims),
+    )
+    size = sum(t.data.size if isinstance(t, Stored) else t.nbytes for t in tensors.values())
     return {
-        "parameters": f"{sum(math.prod(claim.shape) for claim in claims):,}",
+        "parameters": f"{count:,}",
         "tensors": ", ".join(f"{count} in {format}" for format, count in formats.items()),
-        "size": f"{sum(byte_count(claim.format, claim.shape) for claim in claims) / 1e6:,.1f} MB",
+        "size": f"{size / 1e6:,.1f} MB",
+    } | ({"bits per weight": f"{8 * size / count:.2f}"} if any(map(packing_of, formats)) else {})
+
+
+def _tokenizer(tokenizer: Tokenizer) -> dict[str, str]:
+    stops = " ".join(tokenizer.decode([token]) for token in tokenizer.stop_ids)
+    return {"chat template": "yes" if tokenizer.template else "no", "stop tokens": stops}
+
+
+def _gguf(path: Path) -> dict[str, Any]:
+    file = Gguf(path)
+    architecture, is_adapter = (
+        file.metadata.get("general.architecture"),
+        file.metadata.get("general.type") == "adapter",
+    )
+    found = {"kind": "GGUF adapter" if is_adapter else "GGUF model", "architecture": architecture} | _tensors(
+        file.tensors
+    )
+    found |= {
+        key: value
+        for key, value in file.metadata.items()
+        if key.startswith((f"{architecture}.", "adapter.")) and not isinstance(value, list)
     }
+    try:
+        if not is_adapter:
+            config_in(file)
+            found |= _tokenizer(from_gguf(file.metadata, path))
+    except InputError as error:
+        found["note"] = str(error)
+    return found
 
 
 def _model(folder: Path) -> dict[str, Any]:
     config = read_json(folder / "config.json")
     sizes = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads vocab_size max_position_embeddings layers"
-    found = {"kind": "model", "architecture": config.get("model_type")} | _tensors(read_weights(folder))
+    found = {"kind": "model", "architecture": config.get("model_type")} | _tensors(
+        unpacked(config, read_weights(folder), folder)
+    )
     found |= {name: config[name] for name in sizes.split() if name in config}
     try:
-        settings = architecture_of(config, "cannot be run").settings_type.read(config, folder)
+        settings = architecture_of(config, "cannot be run").settings_type.read(plain_config(config), folder)
         if features := getattr(settings, "features", None):
             found |= {
                 "predicts": f"{features.target.name} ({features.task})",
@@ -54,9 +94,7 @@ def _model(folder: Path) -> dict[str, Any]:
     except InputError as error:
         found["note"] = str(error)
     if (folder / "tokenizer.json").exists():
-        tokenizer = load_tokenizer(folder)
-        stops = " ".join(tokenizer.decode([token]) for token in tokenizer.stop_ids)
-        found |= {"chat template": "yes" if tokenizer.template else "no", "stop tokens": stops}
+        found |= _tokenizer(load_tokenizer(folder))
     return found
 
 
@@ -99,7 +137,9 @@ def _data(path: Path) -> dict[str, Any]:
 def describe(source: str) -> dict[str, Any]:
     "Facts about a model, an adapter, a run, a tensor file or a data file."
     path = Path(source)
-    if path.is_file() and path.suffix.lower() != ".gguf":
+    if is_gguf(path):
+        return _gguf(path)
+    if path.is_file():
         return (
             {"kind": "tensors"} | _tensors(Safetensors(path))
             if path.suffix == ".safetensors"

@@ -1,5 +1,7 @@
-"""Writing models for other programs."""
+"""Writing a model for other tools, and checking what was written."""
 
+from .exporting import export_adapter, export_model
 from .folder import save_model
+from .report import Report
 
-__all__ = ["save_model"]
+__all__ = ["Report", "export_adapter", "export_model", "save_model"]

@@ -80,7 +80,9 @@ def locate(
 ) -> Path:
     "The folder that holds `source`, downloaded if need be. `check` sees its config before its weights are fetched."
     if str(source).lower().endswith(".gguf"):
-        raise InputError(f"{source}: GGUF files are not supported. Give a Hugging Face folder or a Hub id.")
+        raise InputError(
+            f"{source}: a GGUF file cannot be used here. Write it as a folder first, with `entrenar export`."
+        )
     if (name := hub_id(source)) is None:
         if not Path(source).expanduser().is_dir():
             raise InputError(

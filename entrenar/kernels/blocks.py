@@ -115,7 +115,7 @@ def _first(x: Floats, start: int, size: float) -> float:
 
 
 @inlined
-def inverse(d: float) -> float:
+def inverse(d: float) -> Any:
     "`1 / d`, or 0."
     return np.float32(1 / d if d else 0)
 

@@ -63,7 +63,7 @@ def _fit(x: Run, top: int) -> tuple[Any, Any]:
             summed(weights * q * x),
         )
         spread = w * wqq - wq * wq
-        least = min((wqq * wx - wq * wqx) / spread, 0.0)
+        least = min((wqq * wx - wq * wqx) / spread, np.float64(0))
         step = (wqx - least * wq) / wqq
         explained = step * wqx + least * wx
         if spread > 1e-4 * w * wqq and explained > best:

@@ -6,6 +6,8 @@
 __all__ = ['LEVELS', 'NF4']
 
 # %% ../../nbs/01_kernels/11_nf4.ipynb #1c8465c2
+from typing import Any
+
 import numpy as np
 
 from .blocks import Blocks
@@ -39,7 +41,7 @@ _, _put_codes = field(4)
 
 
 @inlined
-def _get_float(row: ByteRow, at: int) -> float:
+def _get_float(row: ByteRow, at: int) -> Any:
     return np.uint32(row[at] | row[at + 1] << 8 | row[at + 2] << 16 | row[at + 3] << 24).view(np.float32)
 
 

@@ -31,8 +31,10 @@ for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul"}.items()
 
 
 def inlined(function: Callable[..., Any]) -> Kernel:
-    "A helper that is copied into each caller, so that its runs stay in registers."
-    return Kernel(function, argument_types(function), no_cpython_wrapper=True, forceinline=True)
+    "A helper that fuses nothing, and is copied into each caller so that its runs stay in registers."
+    return Kernel(
+        function, argument_types(function), no_cpython_wrapper=True, forceinline=True, fastmath=False
+    )
 
 # %% ../../nbs/01_kernels/08_runs.ipynb #7869d41d
 def read(array: Array, at: int, fill: Any) -> Run:
@@ -151,7 +153,7 @@ def _look_up(b: Any, row: Any, at: Any, pairs: Any) -> Any:
     return b.bitcast(found, _FLOATS)
 
 # %% ../../nbs/01_kernels/08_runs.ipynb #30d507e5
-_POWERS = np.float32([2.0 ** (max(exponent, 1) - 25) for exponent in range(31)] + [np.inf])
+_POWERS = np.array([2.0 ** (max(exponent, 1) - 25) for exponent in range(31)] + [np.inf], np.float32)
 _POWERS = np.concatenate([_POWERS, -_POWERS])
 
 

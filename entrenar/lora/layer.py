@@ -47,7 +47,7 @@ class LoraLinear(nn.Module):
 
     def folded(self) -> Array:
         "The weight with the update added, as a new float32 array."
-        weight = self.base_layer.weight.data.astype(np.float32)
+        weight = kernels.Stored.of(self.base_layer.weight.storage).decoded()
         if self.merged:
             return weight
         return kernels.matmul(

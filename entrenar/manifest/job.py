@@ -20,6 +20,7 @@ from ..base.files import PathLike
 from ..data.batches import digest
 from ..data.loader import Loader, Stage
 from ..data.splits import split
+from ..export.gguf_writing import metadata_of
 from ..kernels import Array, Stored
 from .fields import seconds_in
 from entrenar.manifest.parts import (
@@ -30,6 +31,7 @@ from entrenar.manifest.parts import (
     matching,
     metrics_for,
 )
+from .quantizing import prepare
 from .reading import anchored, data_files, load_manifest, missing_files
 from .schema import Manifest
 from .subjects import open_subject
@@ -166,6 +168,10 @@ class Job:
             loss_scale=t.mixed_precision.loss_scale if t.mixed_precision else None,
         )  # fmt: skip
         trainer.history = deque(maxlen=1000)  # the whole of it is on disk
+        if m.quantize:
+            prepare(m.quantize, trainer, rows["train"])
+        if m.output.gguf:
+            metadata_of(model)  # refuse now what could not be exported at the end
         return trainer
 
 
@@ -177,6 +183,7 @@ def held_out(loader: Loader, rows: Array) -> Loader:
 def model_fingerprint(model: Any) -> str:
     "A hash of a loaded model's config and of a few rows of each weight: enough to tell it from another, without reading it all."
     rows = [
-        (data := Stored.of(parameter.storage).data)[:: 1 + len(data) // 4] for parameter in model.parameters()
+        (data := Stored.of(parameter.storage).data)[:: 1 + len(data) // 4, : 1 << 20]
+        for parameter in model.parameters()
     ]
     return f"a model with hash {digest(np.frombuffer(repr(sorted(model.config.items())).encode(), np.uint8), *rows)}"

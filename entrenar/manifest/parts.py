@@ -47,6 +47,8 @@ def fill_defaults(m: Manifest) -> None:
         _fill(t.mixed_precision, {"loss_scale": "dynamic" if t.mixed_precision.dtype == "float16" else 1.0})
     if m.lora and not (m.lora.init_from or m.lora.target_modules_pattern):
         _fill(m.lora, {"target_modules": ["all-linear"]})
+    if m.quantize:
+        _fill(m.quantize, {"group_size": 32} if m.quantize.granularity == "per_group" else {})
     if m.data.source:
         shares, m.data.split = split_shares(m), m.data.split or Split()
         _fill(m.data.split, {"train": shares[0], "val": shares[1], "seed": m.seed})

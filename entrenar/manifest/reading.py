@@ -51,9 +51,8 @@ def _override(values: dict[str, Any], setting: str, earlier: set[Key]) -> Key:
 
 # %% ../../nbs/18_manifest/04_reading.ipynb #580d7b52
 _UNSUPPORTED = {
-    "quantize": "quantization", "distillation": "distillation", "training.distributed": "distributed training",
-    "monitoring.cost": "cost accounting", "monitoring.budgets": "checking budgets", "output.gguf": "GGUF export",
-    "lora.use_dora": "DoRA", "lora.quantize_base": "QLoRA", "lora.quant_type": "QLoRA", "lora.double_quantize": "QLoRA",
+    "distillation": "distillation", "training.distributed": "distributed training",
+    "monitoring.cost": "cost accounting", "monitoring.budgets": "checking budgets", "lora.use_dora": "DoRA",
 }  # fmt: skip
 
 

@@ -33,7 +33,7 @@ def _as_typed(node: Any) -> Any:
         if not (key == "title" and isinstance(value, str))
     }
     others = []
-    if "enum" in node or "const" in node:
+    if ("enum" in node or "const" in node) and node.get("type") != "integer":
         others = [
             _any_case(node.get("enum") or [node["const"]]),
             *[{"const": 1}] * (node.get("const") == "1.0"),

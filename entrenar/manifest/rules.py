@@ -62,6 +62,44 @@ def _model(m: Manifest) -> Faults:
             )
 
 
+def _quantizing(m: Manifest) -> Faults:
+    if (lora := m.lora) is not None and "quantize_base" not in lora.given():
+        for key in sorted(lora.given().keys() & {"quant_type", "double_quantize"}):
+            yield f"lora.{key}", "needs lora.quantize_base: true."
+    if lora and lora.double_quantize is not None and lora.quant_type not in (None, "nf4"):
+        yield "lora.double_quantize", f"is for nf4, not {lora.quant_type}. Remove it."
+    if not (q := m.quantize):
+        return
+    c, observer = q.calibration, q.qat and q.qat.observer
+    yield from _when(
+        (
+            q.group_size and q.granularity != "per_group",
+            "quantize.group_size",
+            f"is for per_group, not {q.granularity}. Remove it.",
+        ),
+        (
+            c and c.percentile and "percentile" not in (c.method, observer),
+            "quantize.calibration.percentile",
+            "needs method: percentile.",
+        ),
+        (
+            c and c.method == "moving_average" and not (c.samples or q.qat),
+            "quantize.calibration.method",
+            "needs samples or qat to average over.",
+        ),
+        (
+            c and not c.samples and observer and c.method not in ("min_max", observer),
+            "quantize.calibration.method",
+            "needs samples, since qat.observer finds the weights' ranges.",
+        ),
+        (
+            q.qat and lora and lora.dropout,
+            "lora.dropout",
+            "cannot go with quantize.qat, which folds the adapter in. Remove it.",
+        ),
+    )
+
+
 def _data(m: Manifest) -> Faults:
     data = m.data
     shares = (
@@ -143,6 +181,7 @@ def task_faults(m: Manifest, table: bool | None, task: str | None) -> Faults:
             f"a language model cannot be trained for {task}. Use type: sequential.",
         ),
         (table and data.tokenizer, "data.tokenizer", "is for text models. Remove it."),
+        (table and m.output.gguf, "output.gguf", "is for text models. Remove it."),
         (table and data.max_length, "data.max_length", "is for text models. Remove it."),
         (table and m.lora and m.model.source, "lora", "is for text models. Remove it."),
         (table is False and data.column_types, "data.column_types", "is for tables. Remove it."),
@@ -261,6 +300,6 @@ def _held_out(m: Manifest) -> Faults:
 def faults_between_keys(m: Manifest) -> Faults:
     "All that is wrong with a manifest whose keys are each right alone."
     table = m.model.architecture.type == "sequential" if m.model.architecture else None
-    for rule in _model, _data, _optimizing, _training, _held_out:
+    for rule in _model, _quantizing, _data, _optimizing, _training, _held_out:
         yield from rule(m)
     yield from task_faults(m, table, m.model.task or ("causal_lm" if table is False else None))

@@ -9,7 +9,7 @@ __all__ = ['train']
 import datetime
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,15 +17,19 @@ import numpy as np
 
 from .. import kernels, lora
 from ..base.errors import InputError, say
-from ..base.files import remove, write_text
+from ..base.files import remove, write_json, write_text
+from ..data.tokens import TokenDataset
 from ..evaluation import evaluate
-from ..export import save_model
+from ..export import Report, export_model, save_model
 from ..kernels import Array
 from .job import Job, Source, held_out, model_fingerprint, settle
 from .parts import metrics_for
+from .quantizing import save_quantized
 from .reading import data_files
 from .resuming import check_resumable
 from .schema import Manifest
+from .subjects import TextSubject
+from ..models import load_model
 from ..monitor.report import write_report
 from ..monitor.run import Run
 from ..training import Callback, Checkpoints, LivePlot, Progress, TensorBoard, Trainer
@@ -132,6 +136,36 @@ def _finished_already(run: Run, m: Manifest, fingerprints: Mapping[str, str]) ->
     return run.summary["status"] == "completed" and not longer
 
 # %% ../../nbs/18_manifest/09_running.ipynb #d6bcce76
+def _rows_to_check_on(job: Job) -> TokenDataset | None:
+    if not isinstance(job.subject, TextSubject):
+        return None
+    examples = (job.subject.dataset[row] for row in job.rows.get("val", job.rows["train"])[:64])
+    rows = (
+        {"input_ids": ids.tolist(), "labels": np.where(trained, ids, -100).tolist()}
+        for ids, trained in examples
+    )
+    return TokenDataset(rows, None, max_length=job.subject.dataset.max_length)
+
+
+def _summary_of(report: Report) -> dict[str, Any]:
+    say(str(report))
+    return {name: value for name, value in asdict(report).items() if name not in ("path", "tensors")}
+
+
+def _export_gguf(job: Job, run: Run) -> None:
+    "Export a finished run's result as it loads from the folder, unless that has been done."
+    exports, path = run.summary.get("exports", {}), run.path / "model.gguf"
+    if job.m.output.gguf and not (
+        path.exists() and exports.get(path.name, {}).get("type") == job.m.output.gguf
+    ):
+        report = export_model(
+            load_model(run.path), path, job.m.output.gguf, data=_rows_to_check_on(job), force=True
+        )
+        write_json(
+            run.path / "summary.json", run.summary | {"exports": exports | {path.name: _summary_of(report)}}
+        )
+
+
 def _carry_out(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Callback]) -> None:
     m, model, folds = job.m, trainer.model, job.folds()
     tokens = trainer.loader.token_budget if m.model.task == "causal_lm" else trainer.loader.batch_size
@@ -152,6 +186,18 @@ def _carry_out(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Call
             lora.save(model, log.folder / "adapter", force=True)
         else:
             save_model(model, log.folder / "model", force=True)
+        if m.quantize:
+            report = save_quantized(
+                m.quantize, trainer, job.rows["train"], log.folder / "quantized", _rows_to_check_on(job)
+            )
+            results["exports"] = {"quantized": _summary_of(report)}
+            for name in sorted(job.rows.keys() - {"train"}):
+                scores = evaluate(
+                    load_model(report.path), held_out(trainer.loader, job.rows[name]), metrics_for(m)
+                )
+                results["final"] |= {
+                    f"quantized_{name}_{metric}": scores[metric] for metric in ("loss", *metrics_for(m))
+                }
         _close(m, trainer, log, results)
 
 
@@ -201,4 +247,8 @@ def train(
             write_text(folder / "manifest.yaml", m.to_yaml(defaults=True))
             _carry_out(job, trainer, RunLog(folder, about | {"inputs": inputs}), callbacks)
         write_report(Run(folder))
+        if m.output.gguf:
+            del trainer  # its memory goes to the export
+            _export_gguf(job, Run(folder))
+            write_report(Run(folder))
     return Run(folder)

@@ -21,13 +21,14 @@ from ..data.reading import find_name, read_rows
 from ..data.tables import Table, column_types, task_of
 from ..data.tokenizer import load_tokenizer, train_tokenizer
 from ..data.tokens import TokenDataset
-from ..kernels import Array
+from ..kernels import BYTES_PER_VALUE, Array, Stored
 from ..lora.adapt import linear_paths, lora_layers, saved_modules, select
 from .rules import task_faults
 from .schema import Lora, Manifest
 from ..models import CausalLM, Llama, TableModel, load_model
 from ..models.causal import is_untrained
 from ..models.loading import add_adapter
+from ..quant.layers import inner_layers, quantize_model
 
 # %% ../../nbs/18_manifest/05_subjects.ipynb #f1c6acd9
 def _continue_adapter(model: CausalLM, settings: Lora) -> None:
@@ -57,6 +58,24 @@ def _continue_adapter(model: CausalLM, settings: Lora) -> None:
         setattr(settings, name, value)
     for layer in layers.values():
         layer.dropout = settings.dropout
+
+
+def _quantize_base(model: CausalLM, settings: Lora) -> None:
+    held = {
+        Stored.of(layer.weight.storage).format for layer in inner_layers(model).values()
+    } - BYTES_PER_VALUE.keys()
+    if held and settings.given().keys() & {"quant_type", "double_quantize"}:
+        raise InputError(
+            f"model.source is quantized already ({', '.join(sorted(held))}), and is used as it is. "
+            "Remove lora.quant_type and lora.double_quantize."
+        )
+    if not held:
+        settings.quant_type = type = settings.quant_type or "nf4"
+        if type == "nf4":
+            settings.double_quantize = settings.double_quantize is not False
+        quantize_model(
+            model, "nf4_single" if settings.double_quantize is False else type, saved_modules(model)
+        )
 
 
 def _refuse_misfits(m: Manifest, table: bool) -> None:
@@ -130,7 +149,14 @@ class TextSubject:
         elif settings.init_from:
             _continue_adapter(model, settings)
         else:
-            lora.apply(model, **settings.model_dump(exclude={"enabled", "init_from"}))
+            lora.apply(
+                model,
+                **settings.model_dump(
+                    exclude={"enabled", "init_from", "quantize_base", "quant_type", "double_quantize"}
+                ),
+            )
+        if settings and settings.quantize_base:
+            _quantize_base(model, settings)
         model.tokenizer = self.tokenizer
         if (
             self.tokenizer is not None

@@ -37,6 +37,15 @@ TEMPLATES = {
   target_modules: [all-linear]
 optimizer: {{name: adamw, lr: 2e-4}}
 {_TUNING}""",
+    "qlora": f"""# Tune a chat model that is held in 4 bits, and end with a file for llama.cpp and Ollama.
+{_CHAT}lora:
+  rank: 16
+  alpha: 32
+  target_modules: [all-linear]
+  quantize_base: true       # a quarter of the memory for the weights
+  quant_type: nf4           # remove this if the source is a quantized .gguf file
+optimizer: {{name: adamw, lr: 2e-4}}
+{_TUNING}""",
     "full": f"""# Tune every weight of a chat model. It takes about 16 bytes of memory for each parameter.
 {_CHAT}optimizer: {{name: adamw, lr: 2e-5}}
 {_TUNING}""",
@@ -70,11 +79,10 @@ def template(name: str) -> str:
     "A commented manifest."
     if (name := name.lower()) not in TEMPLATES:
         problem = (
-            f"The {name} template is not supported"
-            if name in ("qlora", "distill")
-            else f"There is no template '{name}'"
+            f"The {name} template is not supported" if name == "distill" else f"There is no template '{name}'"
         )
-        raise InputError(f"{problem}. {suggest('' if name == 'qlora' else name, TEMPLATES)}")
+        raise InputError(f"{problem}. {suggest(name, TEMPLATES)}")
     first, _, rest = TEMPLATES[name].partition("\n")
     hint = "# Paths start at this file's folder. Try it with: entrenar train THIS_FILE --dry-run"
-    return f'{first}\n{hint}\nentrenar: "1.0"\n{rest}output: {{dir: runs/{name}}}\n'
+    gguf = ", gguf: q8_0" * (name == "qlora")
+    return f'{first}\n{hint}\nentrenar: "1.0"\n{rest}output: {{dir: runs/{name}{gguf}}}\n'

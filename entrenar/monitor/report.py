@@ -41,6 +41,12 @@ def facts(run: Run) -> dict[str, str]:
         "folds": ", ".join(
             f"{name} {float(s['mean']):.4g} ± {float(s['std']):.2g}" for name, s in folds.items()
         ),
+        **{
+            name: "{type}, {bits_per_weight:.2f} bits per weight, {megabytes:,.1f} MB".format(
+                **saved, megabytes=saved["bytes"] / 1e6
+            )
+            for name, saved in summary.get("exports", {}).items()
+        },
         "time": "seconds" in summary and clock(summary["seconds"]),
         "peak memory": "peak_memory_bytes" in summary and f"{summary['peak_memory_bytes'] / 1e9:.2f} GB",
         "device": f"{summary['device']} ({summary['simd']}, {summary['threads']} threads)",

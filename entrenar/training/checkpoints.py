@@ -39,6 +39,10 @@ def _trained(trainer: Trainer) -> dict[str, Any]:
         name: parameter.data
         for name, parameter in trainer.model.named_parameters()
         if parameter.requires_grad
+    } | {
+        name: array
+        for callback in trainer.callbacks
+        for name, array in getattr(callback, "buffers", {}).items()
     }
 
 

@@ -29,6 +29,9 @@ from .progress import unit_of
 _OURS = (
     "adapter",
     "model",
+    "quantized",
+    "model.gguf",
+    "model.Modelfile",
     "checkpoints",
     "folds",
     "tensorboard",

@@ -54,7 +54,7 @@ def _distinct_weights(model: nn.Module) -> list[tuple[Stored, int]]:
     weights = [Stored.of(layer.weight.storage) for layer in model.modules() if isinstance(layer, nn.Linear)]
     uses, examples = Counter(weight.shape for weight in weights), {weight.shape: weight for weight in weights}
     tops = {
-        shape: Stored(w.data[:4096], w.format, (min(4096, shape[0]), shape[1]))
+        shape: Stored(w.data[:4096], w.format, (4096, shape[1])) if len(w.data) > 4096 else w
         for shape, w in examples.items()
     }
     return [(top, uses[shape] * shape[0] // top.shape[0]) for shape, top in tops.items()]
