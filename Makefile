@@ -9,18 +9,19 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
-demo: .venv/.with-core ## Tune a real model on examples/commands, and show its answers before and after
+demo: .venv/.with-core ## Tune a real model on examples/commands, export it as GGUF, and show its answers before and after
 	$(BIN)/python examples/commands/demo.py
 
 test: .venv/.with-dev ## Run tests/ and every notebook, with no torch and no Hub
 	HF_HUB_OFFLINE=1 $(BIN)/pytest -q
 	HF_HUB_OFFLINE=1 $(BIN)/nbdev-test --skip-folder-re '^([_.]|guides)'
 
-test-peers: .venv-peers/.with-peers ## Compare with PyTorch, transformers, PEFT and scikit-learn
+test-peers: .venv-peers/.with-peers .tools/llama ## Compare with PyTorch, transformers, PEFT, bitsandbytes, llama.cpp and scikit-learn
 	$(PEERS)/pytest -q tests/peers
 
-bench: .venv-peers/.with-peers ## Time us beside the peers, against the targets in settings.ini
+bench: .venv-peers/.with-peers .tools/llama ## Time us beside the peers, against the targets in settings.ini
 	$(PEERS)/python benchmarks/lora.py
+	$(PEERS)/python benchmarks/quant.py
 
 lab: .venv/.with-dev .venv/.with-lab ## Open the notebooks in Jupyter
 	$(BIN)/jupyter lab nbs
@@ -71,6 +72,7 @@ docs: .venv/.with-dev .tools/quarto ## Build the site in _docs/, and README.md f
 	@touch $@
 
 .tools/quarto: PACKAGE = quarto
+.tools/llama: PACKAGE = llama.cpp=*=cpu*
 .tools/%:
 	@test -n "$(CONDA)" || { echo "$* comes from conda-forge. Install micromamba, mamba or conda first."; exit 1; }
 	$(CONDA) create -y -q -p $(CURDIR)/$@ -c conda-forge '$(PACKAGE)'

@@ -246,9 +246,9 @@ def train(
             sweep(folder)
             write_text(folder / "manifest.yaml", m.to_yaml(defaults=True))
             _carry_out(job, trainer, RunLog(folder, about | {"inputs": inputs}), callbacks)
-        write_report(Run(folder))
-        if m.output.gguf:
-            del trainer  # its memory goes to the export
+        del trainer  # its memory goes to the export
+        try:
             _export_gguf(job, Run(folder))
+        finally:
             write_report(Run(folder))
     return Run(folder)

@@ -109,7 +109,7 @@ def _llama3_settings(slowdowns: Array, theta: float) -> dict[str, Any]:
     slowed = (1 - 1 / slowdowns.astype(float)) / (1 - 1 / factor)
     slopes = np.diff(slowed) / np.diff(turns)
     at = slopes.argmin()
-    low, high = (float(f"{turns[at] + (end - slowed[at]) / slopes[at]:.6g}") for end in (1, 0))
+    low, high = (float(turns[at] + (end - slowed[at]) / slopes[at]) for end in (1, 0))
     settings: dict[str, Any] = {
         "rope_type": "llama3",
         "factor": factor,
