@@ -36,6 +36,14 @@ CASES = {
         training.gradient.accumulation_steps=2; training.gradient.clip_norm=0.1; training.gradient.clip_value=0.01;
         training.mixed_precision.enabled=true; training.checkpoint.save_every=1; training.validation.every=1;
         training.validation.metrics=[perplexity, accuracy]; monitoring.tracking.backend=TensorBoard""",
+    "training.max_steps=1": "lora.quantize_base=true; quantize.enabled=true; output.gguf=f16",
+    "training.max_steps=1; lora.quantize_base=true": "lora.quant_type=int8; lora.double_quantize=false",
+    "training.max_steps=1; quantize={}": """quantize.bits=8; quantize.scheme=asymmetric; quantize.granularity=per_channel;
+        quantize.granularity=per_tensor; quantize.group_size=8; quantize.exclude=mlp; quantize.qat.enabled=true""",
+    "training.max_steps=1; quantize.calibration={}": """quantize.calibration.samples=2; quantize.calibration.method=mse;
+        quantize.calibration.method=moving_average; quantize.calibration.method=percentile""",
+    "training.max_steps=1; quantize.calibration.method=percentile": "quantize.calibration.percentile=95",
+    "quantize.qat={}": "quantize.qat.observer=moving_average; quantize.qat.observer=percentile",
     "data={train: pairs.jsonl}": "data.input_column=q",
     "data={train: pairs.jsonl, input_column: q}": "data.output_column=a",
     "data={train: pairs.txt}": "data.format=jsonl",

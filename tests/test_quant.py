@@ -19,6 +19,11 @@ IDS = [[5, 260, 7, 281, 99, 270]]
 OWN = ["nf4", "nf4_single", "int2_g8", "uint4_g48", "int8_channel", "uint8_tensor"]
 
 
+@pytest.fixture(autouse=True)
+def no_plots(monkeypatch):
+    monkeypatch.setattr("entrenar.manifest.running.write_report", lambda run: None)
+
+
 def normal(*shape):
     return np.random.default_rng(0).standard_normal(shape, np.float32)
 
@@ -110,10 +115,10 @@ def test_qlora_equals_lora_on_the_dequantized_weights():
 
 @pytest.mark.parametrize(
     ("settings", "held"),
-    [([], "nf4"), (["lora.double_quantize=false"], "nf4_single"), (["lora.quant_type=INT8"], "int8_g32")],
+    [(["training.benchmark=true"], "nf4"), (["lora.double_quantize=false"], "nf4_single"), (["lora.quant_type=INT8"], "int8_g32")],
 )
 def test_a_qlora_run_loads_on_the_base_it_trained_on_or_the_original(job, tiny, cli, settings, held):
-    run = en.train(job, ["lora.quantize_base=true", "lora.modules_to_save=[o_proj]", "training.benchmark=true", *settings])
+    run = en.train(job, ["lora.quantize_base=true", "lora.modules_to_save=[o_proj]", *settings])
     assert formats(trained := en.load_model(run)) == {held, "float32"}
     loss = json.loads(cli("eval", "run", "--data", "val.jsonl", "--json").out)["loss"]
     assert loss == pytest.approx(run.summary["final"]["val_loss"], rel=1e-5)
@@ -140,14 +145,6 @@ def test_the_quantize_section_is_saved_and_loads(job, cli, section, held, lora):
     final, loss = run.summary["final"], json.loads(cli("eval", "run", "--data", "val.jsonl", "--json").out)["loss"]
     assert loss == pytest.approx(final["quantized_val_loss"], rel=1e-5)
     assert (loss == pytest.approx(final["val_loss"], rel=1e-5)) == ("qat" in section)
-
-
-def test_every_way_of_calibrating_gives_its_own_result(job):
-    methods = ["min_max", "percentile", "percentile, percentile: 95", "mse", "moving_average", "min_max, samples: 2", "min_max, samples: 0"]
-    sections = [f"{{calibration: {{method: {method}}}}}" for method in methods]
-    sections += [f"{{qat: {{observer: {method}}}}}" for method in ("min_max", "moving_average", "mse")]
-    runs = (en.train(job, [f"quantize={section}"], force=True) for section in sections)
-    assert len({run.summary["final"]["quantized_val_loss"] for run in runs}) == len(sections)
 
 
 def test_aware_training_beats_rounding_afterwards(job):

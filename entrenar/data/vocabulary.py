@@ -67,6 +67,9 @@ NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 _PREFIX, _SPECIAL = "tokenizer.ggml.", {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 
 
+_HARMLESS = (None, {"type": "NFC"}, {"type": "Sequence", "normalizers": []})
+
+
 def _algorithm(tokenizer: Tokenizer, tokens: list[str]) -> dict[str, Any]:
     spec = json.loads(tokenizer.backend.to_str())
     model, patterns = spec["model"], tuple(_patterns(spec["pre_tokenizer"] or {}))
@@ -76,7 +79,7 @@ def _algorithm(tokenizer: Tokenizer, tokens: list[str]) -> dict[str, Any]:
         scores = [-float(ranks.get(token, 1e9)) for token in tokens]
         return {"model": "llama", "pre": "default", "scores": scores, "add_space_prefix": spaced}
     names = RULES.get(Rules(patterns, model.get("ignore_merges", False)))
-    if model["type"] != "BPE" or not names or spec["normalizer"] not in (None, {"type": "NFC"}):
+    if model["type"] != "BPE" or not names or spec["normalizer"] not in _HARMLESS:
         raise InputError(
             f"This tokenizer's rules ({model['type']}, cut by {brief(patterns)}) match none that we know in llama.cpp, "
             "which would give other ids. Export a folder instead."
