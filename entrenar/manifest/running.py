@@ -148,7 +148,7 @@ def _rows_to_check_on(job: Job) -> TokenDataset | None:
 
 
 def _summary_of(report: Report) -> dict[str, Any]:
-    say(str(report))
+    say(replace(report, path=Path(report.path).name).text())
     return {name: value for name, value in asdict(report).items() if name not in ("path", "tensors")}
 
 
