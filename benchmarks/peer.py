@@ -13,7 +13,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 def main(source, adapter, data, batch_size, way, out, quant_type=None):
     tokenizer = AutoTokenizer.from_pretrained(source)
-    four_bits = quant_type and BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type=quant_type, bnb_4bit_use_double_quant=True)
+    four_bits = quant_type and BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type=quant_type, bnb_4bit_use_double_quant=True
+    )
     base = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, quantization_config=four_bits)
     model = PeftModel.from_pretrained(base, adapter, is_trainable=True).train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-4, fused=True)

@@ -15,7 +15,14 @@ HERE = Path(__file__).parent
 RESULTS = HERE / "results/quant.json"
 PARTS = {
     "quant_speed": ["encode", "job", "qlora", "peers", "large"],
-    "quant_quality": ["gguf_types", "own_types", "calibration", "rounding", "qat_per_group", "qat_per_channel"],
+    "quant_quality": [
+        "gguf_types",
+        "own_types",
+        "calibration",
+        "rounding",
+        "qat_per_group",
+        "qat_per_channel",
+    ],
 }
 # Each part has a process to itself, so that one's memory is not counted in another's.
 CHILD = "import json, pathlib, sys, {0}; print(json.dumps({0}.{1}(pathlib.Path(sys.argv[1]))))"

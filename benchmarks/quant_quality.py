@@ -18,7 +18,9 @@ WINDOW, HELD_OUT, STEPS = 256, 12, 24
 
 def _data(folder):
     """A manifest's data section. Pages repeat one another's paragraphs, so each is used once."""
-    paragraphs = dict.fromkeys(" ".join(part.split()) for name in sorted(topics) for part in topics[name].split("\n\n"))
+    paragraphs = dict.fromkeys(
+        " ".join(part.split()) for name in sorted(topics) for part in topics[name].split("\n\n")
+    )
     ids = en.data.load_tokenizer(MODEL).encode("\n\n".join(part for part in paragraphs if len(part) > 200))
     rows = [f'{{"input_ids": {ids[at : at + WINDOW]}}}\n' for at in range(0, len(ids) - WINDOW, WINDOW)]
     held = rows[:: len(rows) // HELD_OUT][:HELD_OUT]
@@ -38,10 +40,17 @@ def _exported(folder, model, name, type):
 
 def gguf_types(folder):
     _data(folder)
-    model, types = en.load_model(MODEL), ["q4_0", "q4_1", "q5_0", "q5_1", "q4_k_m", "q5_k_m", "q6_k", "q8_0", "f16", "bf16"]
+    model, types = (
+        en.load_model(MODEL),
+        ["q4_0", "q4_1", "q5_0", "q5_1", "q4_k_m", "q5_k_m", "q6_k", "q8_0", "f16", "bf16"],
+    )
     found = {type: _exported(folder, model, "model.gguf", type) for type in types}
     llama_cpp.run("quantize", folder / "model.gguf", folder / "theirs.gguf", "q4_k_m")
-    return {"types": found, "llama_quantize_q4_k_m": _perplexity(folder / "theirs.gguf", folder), "python": platform.python_version()}
+    return {
+        "types": found,
+        "llama_quantize_q4_k_m": _perplexity(folder / "theirs.gguf", folder),
+        "python": platform.python_version(),
+    }
 
 
 def own_types(folder):
@@ -55,15 +64,29 @@ def calibration(folder):
     data, found = _data(folder), {}
     del data["val"]
     for method, samples in ("mse", 0), ("min_max", 8), ("percentile", 8), ("moving_average", 8), ("mse", 8):
-        manifest = {"model": {"source": MODEL}, "data": data, "lora": {"rank": 1, "layers": 29}, "output": {"dir": folder / "run"}}
-        settings = ["optimizer.lr=0", "training.max_steps=1", f"quantize.calibration={{method: {method}, samples: {samples}}}"]
+        manifest = {
+            "model": {"source": MODEL},
+            "data": data,
+            "lora": {"rank": 1, "layers": 29},
+            "output": {"dir": folder / "run"},
+        }
+        settings = [
+            "optimizer.lr=0",
+            "training.max_steps=1",
+            f"quantize.calibration={{method: {method}, samples: {samples}}}",
+        ]
         found[f"{method}, {samples} rows"] = _perplexity(en.train(manifest, settings, force=True), folder)
     return found
 
 
 def _tuned(folder, quantize):
     """The same full tuning each time."""
-    manifest = {"model": {"source": MODEL}, "data": _data(folder), "quantize": quantize, "output": {"dir": folder / "run"}}
+    manifest = {
+        "model": {"source": MODEL},
+        "data": _data(folder),
+        "quantize": quantize,
+        "output": {"dir": folder / "run"},
+    }
     del manifest["data"]["val"]
     return en.train(manifest, [f"training.max_steps={STEPS}", "optimizer.lr=1e-4", "scheduler.name=linear"])
 
@@ -72,12 +95,17 @@ def rounding(folder):
     """Tune in float32, and round afterwards."""
     run = _tuned(folder, None)
     types = {"per_group": "int4", "per_channel": "int4_channel"}
-    found = {name: _exported(folder, en.load_model(run), "model", type)["perplexity"] for name, type in types.items()}
+    found = {
+        name: _exported(folder, en.load_model(run), "model", type)["perplexity"]
+        for name, type in types.items()
+    }
     return found | {"float32": _perplexity(run, folder)}
 
 
 def _aware(granularity, folder):
-    return {"perplexity": _perplexity(_tuned(folder, {"bits": 4, "granularity": granularity, "qat": {}}), folder)}
+    return {
+        "perplexity": _perplexity(_tuned(folder, {"bits": 4, "granularity": granularity, "qat": {}}), folder)
+    }
 
 
 qat_per_group, qat_per_channel = (functools.partial(_aware, name) for name in ("per_group", "per_channel"))

@@ -15,7 +15,8 @@ from entrenar.data.tokenizer import train_tokenizer
 from entrenar.formats.hub import locate
 from entrenar.formats.safetensors import promise
 from entrenar.formats.weights import write_weights
-from entrenar.kernels import SIMD, Stored, encode as encode_array, matmul
+from entrenar.kernels import SIMD, Stored, matmul
+from entrenar.kernels import encode as encode_array
 from entrenar.lora.adapt import lora_layers
 
 sys.path.append(str(HERE.parent / "tests"))
@@ -63,8 +64,13 @@ def encode(_):
     for type in "q4_0", "q8_0", "q4_k", "q6_k":
         part = x[: len(x) // (16 if type.endswith("k") else 1)]
         en.quant.quantize(part[:1], type)
-        jobs = (lambda f=f, part=part, type=type: f(part, type) for f in (en.quant.quantize, llama_cpp.ggml_quantize))
-        ours, theirs = (seconds * len(x) / len(part) for seconds in best_times(7 if type == "q4_0" else 2, *jobs))
+        jobs = (
+            lambda f=f, part=part, type=type: f(part, type)
+            for f in (en.quant.quantize, llama_cpp.ggml_quantize)
+        )
+        ours, theirs = (
+            seconds * len(x) / len(part) for seconds in best_times(7 if type == "q4_0" else 2, *jobs)
+        )
         found[type] = {"entrenar": ours, "ggml": theirs}
     about = {"simd": SIMD, "threads": en.get_num_threads(), "seconds": found["q4_0"]["entrenar"]}
     return about | {"speed": found["q4_0"]["ggml"] / about["seconds"], "types": found}
@@ -72,7 +78,10 @@ def encode(_):
 
 def job(folder):
     """The whole command from a folder, check included. llama-quantize starts from a GGUF file that is made for it."""
-    sources = {"SmolLM2-135M": locate(MODEL), "7B shape, 2 layers": generate_model(folder / "wide", LLAMA_7B | {"num_hidden_layers": 2})}
+    sources = {
+        "SmolLM2-135M": locate(MODEL),
+        "7B shape, 2 layers": generate_model(folder / "wide", LLAMA_7B | {"num_hidden_layers": 2}),
+    }
     found, plain, out = {}, folder / "plain.gguf", folder / "out.gguf"
     for name, source in sources.items():
         en.export.export_model(en.load_model(source), plain, "bf16", force=True)
@@ -114,11 +123,19 @@ def peers(folder):
     ours, others = _training(folder)
     trials = {"entrenar": measure(*ours["qlora"])}
     trials |= {way: measure([*command, "nf4"], out, REUSE_PAGES) for way, (command, out, _) in others.items()}
-    if (gap := max(np.abs(np.divide(t["losses"], trials["entrenar"]["losses"]) - 1).max() for t in trials.values())) > 1e-3:
+    if (
+        gap := max(
+            np.abs(np.divide(t["losses"], trials["entrenar"]["losses"]) - 1).max() for t in trials.values()
+        )
+    ) > 1e-3:
         sys.exit(f"The losses differ from bitsandbytes' by {gap:.2%}, so the timings mean nothing.")
     found = {name: _figures([trial]) for name, trial in trials.items()}
     speed = min(found[way]["step_seconds"] for way in others) / found["entrenar"]["step_seconds"]
-    return found | {"speed": speed, "loss_gap": gap, "bitsandbytes": importlib.metadata.version("bitsandbytes")}
+    return found | {
+        "speed": speed,
+        "loss_gap": gap,
+        "bitsandbytes": importlib.metadata.version("bitsandbytes"),
+    }
 
 
 def _fold(source, targets):
@@ -131,11 +148,20 @@ def _fold(source, targets):
 
 def large(folder):
     """One QLoRA step on a model of Llama 2 7B's shape, and folding an adapter in a tensor at a time, as an export does."""
-    source, ids = generate_model(folder / "model", LLAMA_7B), np.random.default_rng(0).integers(32000, size=256)
+    source, ids = (
+        generate_model(folder / "model", LLAMA_7B),
+        np.random.default_rng(0).integers(32000, size=256),
+    )
     (folder / "row.jsonl").write_text(json.dumps({"input_ids": ids.tolist()}))
-    manifest = {"model": {"source": "./model"}, "data": {"train": "row.jsonl"}, "lora": {"rank": 8, "quantize_base": True}}
+    manifest = {
+        "model": {"source": "./model"},
+        "data": {"train": "row.jsonl"},
+        "lora": {"rank": 8, "quantize_base": True},
+    }
     (folder / "step.yaml").write_text(json.dumps(manifest))
-    (wall,) = best_times(1, lambda: subprocess.run([ENTRENAR, "train", folder / "step.yaml"], check=True, capture_output=True))
+    (wall,) = best_times(
+        1, lambda: subprocess.run([ENTRENAR, "train", folder / "step.yaml"], check=True, capture_output=True)
+    )
     run = en.Run(folder / "runs/step")
     if not np.isfinite(run.steps[0]["loss"]) or not run.steps[0]["grad_norm"] > 0:
         sys.exit(f"The step went wrong: {run.steps[0]}")

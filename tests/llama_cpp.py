@@ -14,7 +14,10 @@ HOME = Path(__file__).parents[1] / ".tools/llama"
 
 def run(program, *arguments):
     done = subprocess.run(
-        [HOME / "bin" / f"llama-{program}", *map(str, arguments)], capture_output=True, stdin=subprocess.DEVNULL, timeout=600
+        [HOME / "bin" / f"llama-{program}", *map(str, arguments)],
+        capture_output=True,
+        stdin=subprocess.DEVNULL,
+        timeout=600,
     )
     assert done.returncode == 0, done.stderr.decode(errors="replace")[-3000:]
     return done.stdout.decode(errors="replace")

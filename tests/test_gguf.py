@@ -7,7 +7,6 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from wide import HARD_TEXT, TOKENIZERS, adapted, wide_model
 
 import entrenar as en
 from entrenar import kernels
@@ -18,6 +17,7 @@ from entrenar.formats.gguf_file import Gguf, save_gguf
 from entrenar.formats.safetensors import promise
 from entrenar.models import gguf_mapping
 from support import assert_close, tiny_model, tiny_tokenizer
+from wide import HARD_TEXT, TOKENIZERS, adapted, wide_model
 
 IDS = [list(range(3, 290, 3))]
 
@@ -50,21 +50,30 @@ def test_a_model_goes_to_gguf_and_back_to_a_folder(tmp_path, cli, config):
 
 def test_the_report_is_true_by_the_gguf_package(tmp_path, cli):
     en.export.save_model(model := wide_model(), tmp_path / "m")
-    report = json.loads(cli("quantize", tmp_path / "m", "-o", tmp_path / "m.gguf", "--type", "q4_k_m", "--json").out)
+    report = json.loads(
+        cli("quantize", tmp_path / "m", "-o", tmp_path / "m.gguf", "--type", "q4_k_m", "--json").out
+    )
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "m.gguf").tensors}
     assert report["bytes"] == (tmp_path / "m.gguf").stat().st_size
     sizes = np.sum([(t.n_bytes, t.n_elements) for t in tensors.values()], 0)
     assert report["bits_per_weight"] == pytest.approx(8 * sizes[0] / sizes[1])
-    assert [tensors[f"blk.0.{name}.weight"].tensor_type.name for name in ("attn_q", "attn_output")] == ["Q4_K", "Q5_0"]
+    assert [tensors[f"blk.0.{name}.weight"].tensor_type.name for name in ("attn_q", "attn_output")] == [
+        "Q4_K",
+        "Q5_0",
+    ]
     exact, up = model.model.layers[1].mlp.up_proj.weight.data, tensors["blk.1.ffn_up.weight"]
     (claimed,) = (t["error"] for t in report["tensors"] if t["name"] == "model.layers.1.mlp.up_proj.weight")
-    assert claimed == pytest.approx(np.linalg.norm(gguf.dequantize(up.data, up.tensor_type) - exact) / np.linalg.norm(exact), 1e-4)
+    assert claimed == pytest.approx(
+        np.linalg.norm(gguf.dequantize(up.data, up.tensor_type) - exact) / np.linalg.norm(exact), 1e-4
+    )
 
 
 def test_a_run_ends_with_a_file_that_is_checked_on_its_own_rows(job, cli):
     run = en.train(job, ["output.gguf=F32"])
     for stage in run.summary["exports"]["model.gguf"]["stages"].values():
-        assert stage["loss"] == pytest.approx(run.summary["final"]["val_loss"], 1e-4) and stage["agreement"] == 1
+        assert (
+            stage["loss"] == pytest.approx(run.summary["final"]["val_loss"], 1e-4) and stage["agreement"] == 1
+        )
     assert Path("run/model.Modelfile").read_text().startswith("FROM ./model.gguf\n")
     assert cli("generate", "run/model.gguf", "red cat").out == cli("generate", "run", "red cat").out
     assert f"{run.summary['final']['val_loss']:.4f}" in cli("export", "run", "-o", "again.gguf").out
@@ -75,7 +84,10 @@ def test_a_run_ends_with_a_file_that_is_checked_on_its_own_rows(job, cli):
 def test_training_on_a_gguf_file_uses_its_blocks(job, small, cli):
     run = en.train(job, [f"model.source={small}", "lora.quantize_base=true"])
     weight = (tuned := en.load_model(run)).model.layers[0].mlp.up_proj.base_layer.weight.storage
-    assert weight.data.tobytes() == Gguf(small).tensors["blk.0.ffn_up.weight"].data.tobytes() and not weight.data.flags.writeable
+    assert (
+        weight.data.tobytes() == Gguf(small).tensors["blk.0.ffn_up.weight"].data.tobytes()
+        and not weight.data.flags.writeable
+    )
     cli("export", "run", "-o", "adapter.gguf", "--adapter-only")
     assert_close(en.load_model(small, adapter="adapter.gguf")(IDS).numpy(), tuned(IDS).numpy())
     assert "is an adapter" in cli("generate", "adapter.gguf", "cat", status=2).err
@@ -87,7 +99,9 @@ def test_training_on_a_gguf_file_uses_its_blocks(job, small, cli):
 def test_a_model_trained_for_four_bits_reaches_q4_0_unchanged(job):
     en.export.save_model(wide_model(), "wide")
     en.train(job, ["model.source=wide", "quantize.qat={}", "output.gguf=q4_0"])
-    ours, theirs = (en.load_model(source).model.layers[2].self_attn.k_proj.weight for source in ("run", "run/model.gguf"))
+    ours, theirs = (
+        en.load_model(source).model.layers[2].self_attn.k_proj.weight for source in ("run", "run/model.gguf")
+    )
     assert theirs.storage.format == "q4_0" and np.array_equal(ours.data, theirs.data)
 
 
@@ -110,11 +124,27 @@ def spoiled(change):
     ("make", "type", "message"),
     [
         (lambda: tiny_model(vocab_size=290), "f16", "Token 290 .* is beyond"),
-        (lambda: spoiled(lambda m: setattr(m.tokenizer.backend.pre_tokenizer, "add_prefix_space", True)), "f16", "match none"),
+        (
+            lambda: spoiled(lambda m: setattr(m.tokenizer.backend.pre_tokenizer, "add_prefix_space", True)),
+            "f16",
+            "match none",
+        ),
         (lambda: spoiled(lambda m: setattr(m, "tokenizer", None)), "f16", "has none"),
-        (lambda: spoiled(lambda m: m.model.norm.weight.data.put(3, np.nan)), "q8_0", "model.norm.weight has values"),
-        (lambda: spoiled(lambda m: m.lm_head.weight.data.put(3, 1e5)), "f16", "embed_tokens.weight has values"),
-        (lambda: tiny_model(rope_scaling={"rope_type": "yarn", "factor": 2, "beta_fast": 8}), "f16", "beta_fast"),
+        (
+            lambda: spoiled(lambda m: m.model.norm.weight.data.put(3, np.nan)),
+            "q8_0",
+            "model.norm.weight has values",
+        ),
+        (
+            lambda: spoiled(lambda m: m.lm_head.weight.data.put(3, 1e5)),
+            "f16",
+            "embed_tokens.weight has values",
+        ),
+        (
+            lambda: tiny_model(rope_scaling={"rope_type": "yarn", "factor": 2, "beta_fast": 8}),
+            "f16",
+            "beta_fast",
+        ),
         (tiny_model, "nf4", "cannot have the type"),
     ],
 )
@@ -126,7 +156,10 @@ def test_what_gguf_cannot_hold_is_refused(tmp_path, make, type, message):
 
 def test_commands_refuse_and_keep_what_is_there(tiny, tmp_path, cli):
     (mine := tmp_path / "m.Modelfile").write_text("mine")
-    assert "--force" in cli("export", tiny, "-o", tmp_path / "m.gguf", status=2).err and mine.read_text() == "mine"
+    assert (
+        "--force" in cli("export", tiny, "-o", tmp_path / "m.gguf", status=2).err
+        and mine.read_text() == "mine"
+    )
     assert "in .gguf" in cli("quantize", tiny, "-o", tmp_path / "m", "--type", "q4_k_m", status=2).err
     assert "no adapter" in cli("export", tiny, "-o", tmp_path / "a.gguf", "--adapter-only", status=2).err
     with pytest.raises(en.InputError, match="trains lm_head whole"):
@@ -135,7 +168,9 @@ def test_commands_refuse_and_keep_what_is_there(tiny, tmp_path, cli):
 
 
 def backwards(tokenizer, rows, to_gguf=gguf_writing.to_gguf):
-    return (metadata := to_gguf(tokenizer, rows)) | {"tokenizer.ggml.tokens": metadata["tokenizer.ggml.tokens"][::-1]}
+    return (metadata := to_gguf(tokenizer, rows)) | {
+        "tokenizer.ggml.tokens": metadata["tokenizer.ggml.tokens"][::-1]
+    }
 
 
 @pytest.mark.parametrize(
@@ -143,7 +178,12 @@ def backwards(tokenizer, rows, to_gguf=gguf_writing.to_gguf):
     [
         (en.lora.LoraLinear, "folded", lambda layer: layer.base_layer.weight.data, "merged"),
         (gguf_mapping, "_rope_to_gguf", lambda *_: ({"freq_base": 50.0}, {}), "merged"),
-        (gguf_mapping.Family, "reordered", lambda _, name, t, size, back=False: t if back else kernels.encode(-t.decoded(), t.format), "quantized"),
+        (
+            gguf_mapping.Family,
+            "reordered",
+            lambda _, name, t, size, back=False: t if back else kernels.encode(-t.decoded(), t.format),
+            "quantized",
+        ),
         (gguf_writing, "to_gguf", backwards, "tokenizer"),
     ],
 )
@@ -192,20 +232,28 @@ def test_a_file_cut_anywhere_is_refused(small, tmp_path):
 def test_a_false_header_is_refused(small, tmp_path, cli, after, skip, patch, message):
     at = (data := small.read_bytes()).index(after) + len(after) + skip
     (tmp_path / "bad.gguf").write_bytes(data[:at] + patch + data[at + len(patch) :])
-    assert message in (err := cli("generate", tmp_path / "bad.gguf", "cat", status=2).err) and "bad.gguf" in err
+    assert (
+        message in (err := cli("generate", tmp_path / "bad.gguf", "cat", status=2).err) and "bad.gguf" in err
+    )
 
 
 def test_an_infinite_scale_is_refused_on_load(small, tmp_path):
     file, name = Gguf(small), "blk.1.ffn_gate.weight"
     broken = kernels.Stored((good := file.tensors[name]).data.copy(), good.format, good.shape)
     broken.data[7, :2] = 0, 0x7C
-    save_gguf(tmp_path / "bad.gguf", file.metadata, {n: promise(t) for n, t in (file.tensors | {name: broken}).items()})
+    save_gguf(
+        tmp_path / "bad.gguf",
+        file.metadata,
+        {n: promise(t) for n, t in (file.tensors | {name: broken}).items()},
+    )
     with pytest.raises(en.InputError, match=f"{name}.* not finite"):
         en.load_model(tmp_path / "bad.gguf")
 
 
 def test_the_modelfile_has_every_stop_and_keeps_text_as_text():
-    plain = tiny_tokenizer('{{ \'"""\nSYSTEM {{ .X\' }}{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}')
+    plain = tiny_tokenizer(
+        '{{ \'"""\nSYSTEM {{ .X\' }}{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}'
+    )
     text = modelfile(Tokenizer(plain.backend, plain.special, plain.template.source, [0]), "my model.gguf")
     assert text.count('"""') == 2 and "\nSYSTEM" not in text and "{{ .X" not in text
     assert text.startswith('FROM "./my model.gguf"\n')
@@ -215,5 +263,7 @@ def test_the_modelfile_has_every_stop_and_keeps_text_as_text():
 
 
 def test_a_template_that_numbers_its_turns_is_not_guessed_at(capsys):
-    numbered = tiny_tokenizer("{% for m in messages %}{{ loop.index }}. {{ m.content }}<|im_end|>{% endfor %}")
+    numbered = tiny_tokenizer(
+        "{% for m in messages %}{{ loop.index }}. {{ m.content }}<|im_end|>{% endfor %}"
+    )
     assert "TEMPLATE" not in modelfile(numbered, "m.gguf") and "Warning" in capsys.readouterr().err

@@ -7,13 +7,13 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from wide import adapted, wide_model
 
 import entrenar as en
 from entrenar import kernels
 from entrenar.quant.arrays import BLOCK_TYPES
 from entrenar.quant.layers import inner_layers
 from support import assert_close
+from wide import adapted, wide_model
 
 IDS = [[5, 260, 7, 281, 99, 270]]
 OWN = ["nf4", "nf4_single", "int2_g8", "uint4_g48", "int8_channel", "uint8_tensor"]
@@ -34,7 +34,10 @@ def formats(model):
 
 @pytest.mark.parametrize("type", BLOCK_TYPES)
 def test_blocks_agree_with_the_gguf_package(type):
-    x, kind = kernels.encode(normal(2, 5, 4352), "bfloat16").decoded(), gguf.GGMLQuantizationType[type.upper()]
+    x, kind = (
+        kernels.encode(normal(2, 5, 4352), "bfloat16").decoded(),
+        gguf.GGMLQuantizationType[type.upper()],
+    )
     x[0, 0], x[0, 1] = 0, 1.5
     q = en.quant.quantize(x, type)
     np.testing.assert_array_equal(q.dequantize(), gguf.dequantize(q.data, kind))
@@ -43,7 +46,9 @@ def test_blocks_agree_with_the_gguf_package(type):
         np.testing.assert_array_equal(q.data, gguf.quantize(x, kind))
 
 
-@pytest.mark.parametrize(("type", "width"), [*((t, 1024) for t in BLOCK_TYPES + OWN), *((t, 803) for t in OWN)])
+@pytest.mark.parametrize(
+    ("type", "width"), [*((t, 1024) for t in BLOCK_TYPES + OWN), *((t, 803) for t in OWN)]
+)
 def test_products_read_every_format(type, width):
     weight = kernels.encode(normal(101, width), type)
     for x in normal(1, width), normal(13, width):
@@ -66,7 +71,8 @@ def test_affine_types_are_packed_and_within_half_a_step(bits, kind, span, group)
 
 @pytest.mark.parametrize("type", ["q4_0", "q5_1", "q4_k", "q6_k", "nf4", "int4", "uint8_tensor", "f16"])
 def test_zeros_stay_and_what_cannot_be_held_is_refused(type):
-    assert not en.quant.quantize(x := np.zeros((3, 256), np.float32), type).dequantize().any()
+    x = np.zeros((3, 256), np.float32)
+    assert not en.quant.quantize(x, type).dequantize().any()
     for value in np.nan, -np.inf, 3e38:
         x[1, 77] = value
         with pytest.raises(en.InputError, match="cannot hold"):
@@ -91,7 +97,10 @@ def test_bad_arguments(shape, type, options, message):
 
 def test_a_percentile_clips_an_outlier():
     x = np.append(normal(9999), 1000)
-    plain, clipped = (en.quant.quantize(x, "int8_tensor", **o).dequantize() for o in ({}, {"method": "percentile", "percentile": 99.95}))
+    plain, clipped = (
+        en.quant.quantize(x, "int8_tensor", **o).dequantize()
+        for o in ({}, {"method": "percentile", "percentile": 99.95})
+    )
     assert clipped[-1] < 5 and np.std((clipped - x)[:-1]) < 0.02 and np.std((plain - x)[:-1]) > 0.9
 
 
@@ -115,17 +124,22 @@ def test_qlora_equals_lora_on_the_dequantized_weights():
 
 @pytest.mark.parametrize(
     ("settings", "held"),
-    [(["training.benchmark=true"], "nf4"), (["lora.double_quantize=false"], "nf4_single"), (["lora.quant_type=INT8"], "int8_g32")],
+    [
+        (["training.benchmark=true"], "nf4"),
+        (["lora.double_quantize=false"], "nf4_single"),
+        (["lora.quant_type=INT8"], "int8_g32"),
+    ],
 )
 def test_a_qlora_run_loads_on_the_base_it_trained_on_or_the_original(job, tiny, cli, settings, held):
     run = en.train(job, ["lora.quantize_base=true", "lora.modules_to_save=[o_proj]", *settings])
-    assert formats(trained := en.load_model(run)) == {held, "float32"}
+    trained, original = en.load_model(run), en.load_model(tiny, adapter=run)
+    assert formats(trained) == {held, "float32"} and formats(original) == {"bfloat16", "float32"}
     loss = json.loads(cli("eval", "run", "--data", "val.jsonl", "--json").out)["loss"]
     assert loss == pytest.approx(run.summary["final"]["val_loss"], rel=1e-5)
-    assert formats(original := en.load_model(tiny, adapter=run)) == {"bfloat16", "float32"}
     for model, arguments in (trained, ["run"]), (original, [tiny, "--adapter", "run"]):
         cli("export", *arguments, "-o", "merged", "--force")
-        assert formats(merged := en.load_model("merged")) == {"float32"}
+        merged = en.load_model("merged")
+        assert formats(merged) == {"float32"}
         assert_close(merged(IDS).numpy(), model(IDS).numpy())
 
 
@@ -134,33 +148,58 @@ def test_a_qlora_run_loads_on_the_base_it_trained_on_or_the_original(job, tiny, 
     [
         ("{}", "int4_g32"),
         ("{bits: 2, scheme: asymmetric, group_size: 8, calibration: {method: mse, samples: 0}}", "uint2_g8"),
-        ("{bits: 8, granularity: per_tensor, calibration: {method: percentile, percentile: 99}}", "int8_tensor_scaled"),
-        ("{granularity: per_channel, qat: {observer: moving_average}, calibration: {samples: 4}}", "int4_channel_scaled"),
+        (
+            "{bits: 8, granularity: per_tensor, calibration: {method: percentile, percentile: 99}}",
+            "int8_tensor_scaled",
+        ),
+        (
+            "{granularity: per_channel, qat: {observer: moving_average}, calibration: {samples: 4}}",
+            "int4_channel_scaled",
+        ),
     ],
 )
 @pytest.mark.parametrize("lora", ["{rank: 3}", "null"])
 def test_the_quantize_section_is_saved_and_loads(job, cli, section, held, lora):
     run = en.train(job, [f"quantize={section}", "quantize.exclude=[layers.0.mlp]", f"lora={lora}"])
     assert formats(en.load_model(run)) == {held, "float32"} and held in cli("inspect", "run/quantized").out
-    final, loss = run.summary["final"], json.loads(cli("eval", "run", "--data", "val.jsonl", "--json").out)["loss"]
+    final, loss = (
+        run.summary["final"],
+        json.loads(cli("eval", "run", "--data", "val.jsonl", "--json").out)["loss"],
+    )
     assert loss == pytest.approx(final["quantized_val_loss"], rel=1e-5)
     assert (loss == pytest.approx(final["val_loss"], rel=1e-5)) == ("qat" in section)
 
 
 def test_aware_training_beats_rounding_afterwards(job):
-    settings = ["lora=null", "training.max_steps=40", "optimizer.lr=3e-3", "data.val=train.jsonl", "quantize.bits=2"]
+    settings = [
+        "lora=null",
+        "training.max_steps=40",
+        "optimizer.lr=3e-3",
+        "data.val=train.jsonl",
+        "quantize.bits=2",
+    ]
     plain, aware = (
-        en.train(job, [*settings, f"quantize.qat.enabled={on}"], force=True).summary["final"]["quantized_val_loss"] for on in (False, True)
+        en.train(job, [*settings, f"quantize.qat.enabled={on}"], force=True).summary["final"][
+            "quantized_val_loss"
+        ]
+        for on in (False, True)
     )
     assert aware < 0.8 * plain
 
 
 def test_aware_training_resumes_to_the_same_bytes(job):
-    settings = ["quantize.qat.observer=moving_average", "quantize.calibration.samples=3", "training.checkpoint.save_every=2"]
+    settings = [
+        "quantize.qat.observer=moving_average",
+        "quantize.calibration.samples=3",
+        "training.checkpoint.save_every=2",
+    ]
     en.train(job, [*settings, "training.max_steps=5", "output.dir=whole"])
     en.train(job, [*settings, "training.max_steps=2"])
     en.train(job, [*settings, "training.max_steps=5"], resume=True)
-    assert Path("run/quantized/model.safetensors").read_bytes() == Path("whole/quantized/model.safetensors").read_bytes()
+    assert (
+        Path("run/quantized/model.safetensors").read_bytes()
+        == Path("whole/quantized/model.safetensors").read_bytes()
+    )
 
 
 @pytest.mark.parametrize(
@@ -185,7 +224,11 @@ def test_bad_settings_stop_before_training(job, cli, settings, message):
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
-    [("int4_g32", "int8_g32", "is not the 'int8_g32' tensor"), ("int4_g32", "q4_k", "is not the"), ('"format_version": 1', '"format_version": 2', "format_version")],
+    [
+        ("int4_g32", "int8_g32", "is not the 'int8_g32' tensor"),
+        ("int4_g32", "q4_k", "is not the"),
+        ('"format_version": 1', '"format_version": 2', "format_version"),
+    ],
 )
 def test_a_quantized_folder_must_match_its_listing(tiny, tmp_path, cli, old, new, message):
     cli("quantize", tiny, "-o", tmp_path / "q", "--type", "int4")

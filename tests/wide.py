@@ -12,7 +12,13 @@ from entrenar.data.vocabulary import RULES
 from support import CHATML, TINY, tiny_tokenizer
 
 # Rows of 256 take a K type, and rows of 96 fall back. Three query heads share each of two key heads.
-WIDE = TINY | {"hidden_size": 256, "intermediate_size": 512, "head_dim": 16, "num_hidden_layers": 3, "rope_theta": 500.0}
+WIDE = TINY | {
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "head_dim": 16,
+    "num_hidden_layers": 3,
+    "rope_theta": 500.0,
+}
 HARD_TEXT = (
     "It's 1234567 or 3.14159, isn't it? WE'LL see: they'd say I'M   right.\n\n\n    indented\ttab  \n"
     "你好，世界。 こんにちは 🙂👍🏽 naïve café №5 ٣٤ a/b\r\nHelloWorld x=-1e10;   "
@@ -41,7 +47,9 @@ def adapted(model, **options):
 def _trained(backend, **options):
     """Merges are learned from uncut text, so that they cross the cuts and a wrong rule gives other ids."""
     pieces = [HARD_TEXT[at : at + 12] for at in range(len(HARD_TEXT))]
-    backend.train_from_iterator(pieces, tokenizers.trainers.BpeTrainer(vocab_size=600, show_progress=False, **options))
+    backend.train_from_iterator(
+        pieces, tokenizers.trainers.BpeTrainer(vocab_size=600, show_progress=False, **options)
+    )
     return backend
 
 
@@ -49,8 +57,12 @@ def _finished(backend, adds_bos):
     backend.add_special_tokens(["<s>", "<|im_start|>", "<|im_end|>"])
     backend.add_tokens([tokenizers.AddedToken("<tool>", normalized=False)])
     if adds_bos:
-        backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", backend.token_to_id("<s>"))])
-    return Tokenizer(backend, {"bos_token": "<s>", "eos_token": "<|im_end|>"}, "{{ bos_token }}" * adds_bos + CHATML)
+        backend.post_processor = processors.TemplateProcessing(
+            "<s> $A", special_tokens=[("<s>", backend.token_to_id("<s>"))]
+        )
+    return Tokenizer(
+        backend, {"bos_token": "<s>", "eos_token": "<|im_end|>"}, "{{ bos_token }}" * adds_bos + CHATML
+    )
 
 
 def byte_level_tokenizer(name):
@@ -59,7 +71,10 @@ def byte_level_tokenizer(name):
     backend.pre_tokenizer = to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     _trained(backend, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
     cuts = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in rules.patterns]
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Sequence([*cuts, to_bytes]), tokenizers.decoders.ByteLevel()
+    backend.pre_tokenizer, backend.decoder = (
+        pre_tokenizers.Sequence([*cuts, to_bytes]),
+        tokenizers.decoders.ByteLevel(),
+    )
     return _finished(backend, adds_bos=rules.whole_words)
 
 
@@ -70,9 +85,17 @@ def sentencepiece_tokenizer():
     bytes_ = [f"<0x{n:02X}>" for n in range(256)]
     spec = json.loads(_trained(backend, special_tokens=["<unk>", *bytes_], limit_alphabet=40).to_str())
     known = spec["model"]["vocab"]
-    merges = [[t[:n], t[n:]] for t in sorted(known, key=known.get)[257:] for n in range(len(t)) if t[:n] in known and t[n:] in known]
+    merges = [
+        [t[:n], t[n:]]
+        for t in sorted(known, key=known.get)[257:]
+        for n in range(len(t))
+        if t[:n] in known and t[n:] in known
+    ]
     spec["model"] |= {"merges": merges, "byte_fallback": True}
-    return _finished(tokenizers.Tokenizer.from_str(json.dumps(spec | {"added_tokens": spec["added_tokens"][:1]})), adds_bos=True)
+    return _finished(
+        tokenizers.Tokenizer.from_str(json.dumps(spec | {"added_tokens": spec["added_tokens"][:1]})),
+        adds_bos=True,
+    )
 
 
 TOKENIZERS = {names[0]: lambda name=names[0]: byte_level_tokenizer(name) for names in RULES.values()}

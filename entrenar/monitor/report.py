@@ -8,6 +8,7 @@ __all__ = ['scores', 'facts', 'write_report']
 # %% ../../nbs/14_monitor/03_report.ipynb #a832adb1
 import base64
 import io
+import os
 from typing import Any
 
 import jinja2
@@ -33,7 +34,7 @@ def facts(run: Run) -> dict[str, str]:
     folds = summary.get("cross_validation", {}).get("metrics", {})
     found = {
         "status": run.status + f" ({summary.get('stop_reason')})" * bool(summary.get("stop_reason")),
-        "model": summary["model"],
+        "model": summary["model"].removeprefix(os.getcwd() + os.sep),
         "trained": f"{summary['trainable_parameters']:,} of {summary['parameters']:,} parameters",
         "steps": f"{len(run.steps):,}",
         "final": scores(summary.get("final", {})),

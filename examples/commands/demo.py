@@ -21,8 +21,12 @@ def main() -> None:
             before = " ".join(base.generate([request], max_tokens=20).split())
             print(f"\nRequest: {request['content']}\n Before: {before}\n  After: {answer}", flush=True)
     print(f"\n{right} of {len(chats)} held-out requests got exactly the right command.")
-    print(f"The curves are in {run.path / 'report.html'}. The tuned model is one GGUF file. Try it in any of these:")
-    print(f'  {Path(sys.executable).with_name("entrenar")} generate {tuned.source} "Play some blues in the attic"')
+    print(
+        f"The curves are in {run.path / 'report.html'}. The tuned model is one GGUF file. Try it in any of these:"
+    )
+    print(
+        f'  {Path(sys.executable).with_name("entrenar")} generate {tuned.source} "Play some blues in the attic"'
+    )
     print(f"  llama-cli -m {tuned.source}")
     print(f"  ollama create commands -f {run.path / 'model.Modelfile'} && ollama run commands")
 

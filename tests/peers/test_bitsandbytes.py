@@ -6,15 +6,17 @@ import pytest
 import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
-from wide import adapted, wide_model
 
 import entrenar as en
 from entrenar.kernels.affine import Affine
 from support import assert_close
+from wide import adapted, wide_model
 
 
 def theirs(x, double):
-    packed, state = bnb.quantize_4bit(torch.tensor(x), blocksize=64, quant_type="nf4", compress_statistics=double)
+    packed, state = bnb.quantize_4bit(
+        torch.tensor(x), blocksize=64, quant_type="nf4", compress_statistics=double
+    )
     return packed.numpy().ravel(), bnb.dequantize_4bit(packed, state).numpy().reshape(x.shape)
 
 
@@ -26,7 +28,9 @@ def test_nf4_is_bitsandbytes(shape):
     ours = en.quant.quantize(x, "nf4_single")
     np.testing.assert_array_equal(ours.data[: len(codes)], codes >> 4 | codes << 4)
     np.testing.assert_array_equal(ours.dequantize(), values)
-    np.testing.assert_allclose(en.quant.quantize(x, "nf4").dequantize(), theirs(x, double=True)[1], rtol=1e-6, atol=1e-8)
+    np.testing.assert_allclose(
+        en.quant.quantize(x, "nf4").dequantize(), theirs(x, double=True)[1], rtol=1e-6, atol=1e-8
+    )
 
 
 def test_qlora_has_the_loss_and_gradients_of_peft(tmp_path):
@@ -34,7 +38,9 @@ def test_qlora_has_the_loss_and_gradients_of_peft(tmp_path):
     ours = adapted(en.quant.quantize_model(en.load_model(tmp_path / "base")))
     en.lora.save(ours, tmp_path / "adapter")
     config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-    base = AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=torch.float32, quantization_config=config)
+    base = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "base", dtype=torch.float32, quantization_config=config
+    )
     peer = PeftModel.from_pretrained(base, tmp_path / "adapter", is_trainable=True).train()
     ids = np.random.default_rng(0).integers(300, size=(2, 21))
     loss = en.nn.functional.cross_entropy(ours(ids)[:, :-1].reshape(40, -1), ids[:, 1:].ravel())
@@ -46,7 +52,9 @@ def test_qlora_has_the_loss_and_gradients_of_peft(tmp_path):
     trained = {name: p for name, p in peer.named_parameters() if p.requires_grad}
     assert len(trained) == 42
     for name, parameter in trained.items():
-        assert_close(mine[name.removeprefix("base_model.model.").replace(".default", "")].grad, parameter.grad, 1e-3)
+        assert_close(
+            mine[name.removeprefix("base_model.model.").replace(".default", "")].grad, parameter.grad, 1e-3
+        )
 
 
 @pytest.mark.parametrize("bits", [2, 4, 8])

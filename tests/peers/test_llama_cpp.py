@@ -1,15 +1,15 @@
 """Our blocks beside ggml's, and our files in llama.cpp itself."""
 
 import gguf
-import llama_cpp
 import numpy as np
 import pytest
-from wide import HARD_TEXT, TOKENIZERS, adapted, wide_model
 
 import entrenar as en
+import llama_cpp
 from entrenar.export.gguf_writing import FILE_TYPES
 from entrenar.formats.gguf_file import Gguf
 from support import SMOL, assert_close, tiny_model
+from wide import HARD_TEXT, TOKENIZERS, adapted, wide_model
 
 PROMPT = "red cat runs here today, blue dog sings there. " * 6
 
@@ -23,8 +23,16 @@ def smol():
 def matrices(smol):
     rng, shape = np.random.default_rng(0), (40, 4352)
     ties = rng.integers(-3, 4, shape) * rng.choice([-1.0, 0.0, 1.0], (40, 1))
-    others = [rng.normal(size=shape), rng.standard_t(3, shape), rng.uniform(1, 2, shape), rng.normal(0, 1e-3, shape)]
-    return [np.float32(x) for x in (smol.model.layers[5].mlp.down_proj.weight.data, *others, ties, abs(ties) * 1e3)]
+    others = [
+        rng.normal(size=shape),
+        rng.standard_t(3, shape),
+        rng.uniform(1, 2, shape),
+        rng.normal(0, 1e-3, shape),
+    ]
+    return [
+        np.float32(x)
+        for x in (smol.model.layers[5].mlp.down_proj.weight.data, *others, ties, abs(ties) * 1e3)
+    ]
 
 
 @pytest.mark.parametrize("type", ["q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "f16", "bf16"])
@@ -91,7 +99,9 @@ def test_token_ids_are_the_tokenizers(tmp_path, name):
 @pytest.mark.parametrize("type", ["q4_k_m", "q5_k_m", "q4_1", "q8_0"])
 @pytest.mark.parametrize("tied", [True, False])
 def test_each_tensor_gets_the_type_that_llama_quantize_gives_it(tmp_path, type, tied):
-    en.export.export_model(model := wide_model(num_hidden_layers=9, tie_word_embeddings=tied), tmp_path / "f32.gguf", "f32")
+    en.export.export_model(
+        model := wide_model(num_hidden_layers=9, tie_word_embeddings=tied), tmp_path / "f32.gguf", "f32"
+    )
     llama_cpp.run("quantize", tmp_path / "f32.gguf", tmp_path / "theirs.gguf", type)
     en.export.export_model(model, tmp_path / "ours.gguf", type)
     ours, theirs = (Gguf(tmp_path / f"{name}.gguf") for name in ("ours", "theirs"))
@@ -109,7 +119,9 @@ def test_a_real_model_there_and_back(smol, tmp_path):
     llama_cpp.run("quantize", plain, small, "q4_k_m")
     loaded = en.load_model(small)
     agree(small, loaded, 0.06, text=question)
-    said = llama_cpp.run("completion", "-m", small, "-p", question, "--jinja", "-st", "--temp", 0, "-n", 40, "-c", 256, "-t", 1)
+    said = llama_cpp.run(
+        "completion", "-m", small, "-p", question, "--jinja", "-st", "--temp", 0, "-n", 40, "-c", 256, "-t", 1
+    )
     assert "Paris" in (answer := loaded.generate(question, 40)) and f"{answer} [end of text]" in said
 
 
