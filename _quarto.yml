@@ -33,6 +33,7 @@ website:
       - {section: Models, contents: 09_models/*}
       - {section: Evaluation, contents: 10_evaluation/*}
       - {section: Export, contents: 11_export/*}
+      - {section: Distillation, contents: 13_distill/*}
       - {section: Monitoring, contents: 14_monitor/*}
       - {section: Training, contents: 17_training/*}
       - {section: The manifest, contents: 18_manifest/*}

@@ -1,5 +1,6 @@
 import gc
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -89,12 +90,15 @@ def test_fused_linear_with_lora(tokens, inputs, outputs, rank, shared):
 
 
 @given(sizes, sizes)
-def test_fused_norm_and_swiglu(tokens, width):
+def test_fused_norms_and_activations(tokens, width):
     x, y, w = normal(1, (tokens, width), (tokens, width), width)
     assert_same_op(
-        lambda x, w: fused.rms_norm(x, w, 0.01), lambda x, w: F.rms_norm(x, width, w, 0.01), [x, w]
+        lambda x, w: fused.norm(x, w, 0.01), lambda x, w: F.rms_norm(x, width, w, 0.01), [x, w]
     )
-    assert_same_op(fused.swiglu, lambda a, b: F.silu(a) * b, [30 * x, y])
+    assert_same_op(lambda x, w, b: fused.norm(x, w, 0.01, True, b), lambda x, w, b: F.layer_norm(x, width, w, b, 0.01), [x + 3, w, y[0]])
+    for name, plain in {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, "tanh")}.items():
+        assert_same_op(partial(fused.activate, name), plain, [2 * x])
+        assert_same_op(partial(fused.activate, name), lambda a, b, plain=plain: plain(a) * b, [30 * x, y])
 
 
 @given(sizes, strategies.integers(1, 3), strategies.integers(1, 40))
@@ -112,7 +116,8 @@ def test_fused_rope(tokens, heads, half):
 @pytest.mark.parametrize(
     "lengths, size", [([1], 2), ([5, 0, 17, 1], 10), ([73, 6], 64), ([289], 34), ([600, 288], 8), ([9], 1024)]
 )
-def test_fused_attention(lengths, size):
+@pytest.mark.parametrize("window, causal", [(None, True), (5, True), (290, True), (None, False)])
+def test_fused_attention(lengths, size, window, causal):
     offsets = np.cumsum([0, *lengths])
 
     def plain(*packed):
@@ -120,12 +125,30 @@ def test_fused_attention(lengths, size):
         for start, length in zip(offsets, lengths):
             if length:
                 heads = [x[start : start + length].reshape(length, -1, size).transpose(0, 1) for x in packed]
-                out = F.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
+                near = ~np.tri(length, k=-(window or length), dtype=bool)
+                out = F.scaled_dot_product_attention(*heads, near, is_causal=causal, enable_gqa=True)
                 parts.append(out.transpose(0, 1).flatten(1))
         return en.cat(parts)
 
     arrays = normal(3, *[(offsets[-1], heads * size) for heads in (6, 2, 2)])
-    assert_same_op(lambda q, k, v: fused.attention(q, k, v, offsets, size), plain, arrays)
+    assert_same_op(lambda q, k, v: fused.attention(q, k, v, offsets, size, window, causal), plain, arrays)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_fused_attention_with_dropout(causal):
+    length, keys = 300, np.arange(300, dtype=np.uint64)
+
+    def ours(q, k, v):
+        with keyed(keys):
+            return fused.attention(q, k, v, np.array([0, length]), 8, causal=causal, dropout=0.3)
+
+    def plain(*packed):
+        q, k, v = (x.reshape(length, 2, 8).transpose(0, 1) for x in packed)
+        weights = en.where(np.tri(length) + (not causal), q @ k.transpose(1, 2) / 8**0.5, -np.inf).softmax(-1)
+        with keyed(keys):
+            return (F.dropout(weights.transpose(0, 1), 0.3).transpose(0, 1) @ v).transpose(0, 1).flatten(1)
+
+    assert_same_op(ours, plain, normal(6, *[(length, 16)] * 3))
 
 
 @pytest.mark.parametrize("tokens, vocabulary", [(1, 2), (7, 33), (250, 1001)])
@@ -133,7 +156,7 @@ def test_fused_head_and_loss(tokens, vocabulary, monkeypatch):
     monkeypatch.setattr(fused, "LOGITS_AT_ONCE", 1)
     labels = np.random.default_rng(0).integers(vocabulary, size=tokens)
     assert_same_op(
-        lambda x, w: fused.linear_cross_entropy(x, w, labels),
+        lambda x, w: fused.linear_loss(x, w, fused.against(labels)),
         lambda x, w: F.cross_entropy(x @ w.T, labels, reduction="sum"),
         normal(4, (tokens, 21), (vocabulary, 21)),
     )

@@ -28,7 +28,8 @@ CASES = {
         data.train=val.jsonl; data.val=train.jsonl; data.test=val.jsonl; data.max_length=20; data.tokenizer=tokenizer;
         data.loader.batch_size=3; data.loader.shuffle=false; data.loader.drop_last=true;
         lora.enabled=false; lora.rank=2; lora.alpha=1; lora.dropout=0.1; lora.target_modules=q_proj; lora.layers=1;
-        lora.target_modules_pattern=.*mlp.*; lora.modules_to_save=lm_head; lora.use_rslora=true; lora.init_from=adapter;
+        lora.target_modules_pattern=.*mlp.*; lora.modules_to_save=lm_head; lora.use_rslora=true;
+        lora.use_dora=true; distillation.teacher.source=other; lora.init_from=adapter;
         optimizer.name=Adam; optimizer.name=SGD; optimizer.name=RMSprop; optimizer.name=Adagrad; optimizer.name=LAMB;
         optimizer.lr=1e-4; optimizer.weight_decay=1; optimizer.betas=[0.5, 0.5]; optimizer.eps=0.1;
         scheduler.name=linear; scheduler.name=cosine_annealing; scheduler.name=one_cycle; scheduler.factor=0.5;
@@ -46,6 +47,12 @@ CASES = {
     "quantize.qat={}": "quantize.qat.observer=moving_average; quantize.qat.observer=percentile",
     "data={train: pairs.jsonl}": "data.input_column=q",
     "data={train: pairs.jsonl, input_column: q}": "data.output_column=a",
+    "distillation.teacher.source=other": """distillation.enabled=false; distillation.temperature=1; distillation.alpha=0.9;
+        distillation.top_k=3; distillation.layers.enabled=true""",
+    "distillation={teacher: other, layers: {}}": """distillation.layers.pairs=[[1, 0]]; distillation.layers.loss=mse;
+        distillation.layers.weight=2; distillation.layers.progressive=false""",
+    "distillation.teachers=[other, adapter, {source: third}]": """distillation.teachers.2.weight=3;
+        distillation.teachers.2.source=other""",
     "data={train: pairs.txt}": "data.format=jsonl",
     "optimizer.betas=[0.5, 0.1]": "optimizer.amsgrad=true",
     "optimizer={name: sgd, momentum: 0.5}": "optimizer.momentum=0.9; optimizer.nesterov=true; optimizer.dampening=0.5",
@@ -114,6 +121,8 @@ def files(job, tiny, monkeypatch):
     tiny_tokenizer("hello" + CHATML).save(Path("tokenizer"))
     en.lora.save(disturb(en.lora.apply(en.load_model(tiny), rank=3)), "adapter")
     en.export.save_model(en.load_model(tiny, "adapter"), "other")
+    shutil.copytree(tiny, "third")
+    monkeypatch.setattr(en.kernels, "cache_folder", lambda: job.parent / "cache/kernels")
 
 
 def what_it_does(job, settings):

@@ -66,6 +66,7 @@ def test_template_and_stop_ids_travel_with_every_export(folder, tmp_path):
     [
         ({"model_type": "mamba"}, "'mamba' is not supported"),
         ({"rope_scaling": {"rope_type": "spiral"}}, "'spiral' is not supported"),
+        ({"sliding_window": 9}, "sliding_window"),
         ({"hidden_act": "relu"}, "hidden_act"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"num_hidden_layers": 1}, "does not call for"),

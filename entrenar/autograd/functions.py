@@ -70,15 +70,16 @@ def layer_norm(
     return scaled if bias is None else scaled + bias
 
 # %% ../../nbs/02_gradients/05_functions.ipynb #e3618547
-def embedding(input: Any, weight: Tensor) -> Tensor:
-    "The rows of `weight` that the ids in `input` name."
+def embedding(input: Any, weight: Tensor, padding_idx: int | None = None) -> Tensor:
+    "The rows of `weight` that the ids in `input` name. Row `padding_idx` gets no gradient from this."
     ids, table, shape = np.asarray(input), storage_of(weight), weight.shape
     if ids.dtype.kind not in "iu" or (ids.size and not 0 <= ids.min() <= ids.max() < shape[0]):
         raise IndexError(f"Token ids must be whole numbers from 0 to {shape[0] - 1}.")
 
     def scatter(g: Array) -> tuple[Array]:
-        gradient = np.zeros(shape, g.dtype)
-        np.add.at(gradient, ids, g)
+        gradient = kernels.add_rows(g, ids, shape[0])
+        if padding_idx is not None and -shape[0] <= padding_idx < shape[0]:
+            gradient[padding_idx] = 0
         return (gradient,)
 
     value = table.take(ids).reshape(*ids.shape, shape[1]) if isinstance(table, Stored) else table[ids]

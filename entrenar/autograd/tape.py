@@ -80,30 +80,32 @@ def backpropagate(root: Node, gradient: Array, retain: bool = False) -> None:
     queue: list[tuple[int, Node]] = []
     gradients: dict[Node, Recall] = {}
 
-    def send(node: Node, part: Array) -> None:
-        if not node.inputs and node.rule:
-            node.rule(part)
+    def send(node: Node, part: Array, others: Sequence[Any]) -> None:
+        if (
+            not node.inputs and node.rule
+        ):  # a leaf may keep an array that its rule has just made, and is given a view of any other
+            node.rule(part.view() if sum(part is other for other in others) > 1 else part)
         elif node in gradients:
             gradients[node] = hold(gradients[node]() + part)
         else:
             gradients[node] = hold(part)
             heapq.heappush(queue, (-node.number, node))
 
-    send(root, _fit(gradient, root))
+    send(root, _fit(gradient, root).view(), ())
     while queue:
         _, node = heapq.heappop(queue)
         if node.rule is None:
             raise RuntimeError(
                 "This graph was freed by an earlier backward(). Pass retain_graph=True to that call."
             )
-        parts = node.rule(gradients.pop(node)())
+        parts = node.rule(given := gradients.pop(node)())
         if not isinstance(parts, tuple | list) or len(parts) != len(node.inputs):
             raise ValueError(
                 f"A rule must return a tuple with a gradient for each of its {len(node.inputs)} inputs."
             )
         for source, part in zip(node.inputs, parts):
             if source is not None and part is not None:
-                send(source, _fit(part, source))
+                send(source, _fit(part, source), (given, *parts))
         if not retain:
             node.rule, node.inputs = None, ()
 

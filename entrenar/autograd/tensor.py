@@ -132,7 +132,11 @@ def _leaf(tensor: _Recorded) -> Node:
     def accumulate(gradient: Array) -> tuple[()]:
         if (owner := reference()) is not None:
             if owner.grad is None:
-                owner.grad = Tensor(gradient.copy())
+                owner.grad = Tensor(
+                    gradient.copy()
+                    if isinstance(gradient.base, np.ndarray)
+                    else np.require(gradient, None, "CW")
+                )
             else:
                 owner.grad.data += gradient
         return ()
@@ -144,6 +148,7 @@ def record(
     value: Any, inputs: Sequence["Tensor | None"], rule: Rule, recompute: Recall | None = None
 ) -> "Tensor":
     """Wrap an operation's `value`. `rule` maps its gradient to a tuple with a gradient, or None, for each input.
+    The tape takes over the arrays that it returns.
 
     If given, `recompute` makes the value again, so that later operations need not keep it.
     """

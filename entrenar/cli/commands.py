@@ -74,7 +74,7 @@ def _entrenar(
 # %% ../../nbs/19_cli/02_commands.ipynb #cb79a4e9
 @app.command()
 def init(
-    template: Annotated[str, typer.Option(help="lora, qlora, full, tabular or classify.")] = "lora",
+    template: Annotated[str, typer.Option(help="lora, qlora, full, tabular, classify or distill.")] = "lora",
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write to this file, and not to stdout.")
     ] = None,
@@ -219,7 +219,7 @@ def generate(
     from entrenar.models import CausalLM, load_model
 
     if not isinstance(loaded := load_model(model, adapter), CausalLM):
-        raise InputError(f"{model} is a model for tables, and writes no text. Use `entrenar predict`.")
+        raise InputError(f"{model} predicts classes or numbers, and writes no text. Use `entrenar predict`.")
     prompt = prompt.encode(errors="replace").decode()
     chat = (
         prompt
@@ -238,6 +238,10 @@ def predict(
     output: Annotated[
         Path, typer.Option("--output", "-o", help="A .csv, .tsv, .jsonl, .json or .parquet file.")
     ],
+    adapter: Adapter = None,
+    input_column: Annotated[
+        str | None, typer.Option(help="The column of text, if not the one that the model was trained on.")
+    ] = None,
     format: Format = None,
     force: Force = False,
 ) -> None:
@@ -247,7 +251,9 @@ def predict(
     """
     from entrenar.cli.scoring import write_predictions
 
-    say(f"Wrote {write_predictions(model, data, output, format, force):,} rows to {output}.")
+    say(
+        f"Wrote {write_predictions(model, data, output, format, force, adapter, input_column):,} rows to {output}."
+    )
 
 
 Exported = Annotated[Path, typer.Option("--output", "-o", help="A .gguf file, or a folder.")]

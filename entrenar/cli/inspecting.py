@@ -86,6 +86,8 @@ def _model(folder: Path) -> dict[str, Any]:
     found |= {name: config[name] for name in sizes.split() if name in config}
     try:
         settings = architecture_of(config, "cannot be run").settings_type.read(plain_config(config), folder)
+        if len(classes := config.get("id2label") or {}) > 1:
+            found["classes"] = len(classes)
         if features := getattr(settings, "features", None):
             found |= {
                 "predicts": f"{features.target.name} ({features.task})",

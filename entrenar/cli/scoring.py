@@ -22,7 +22,8 @@ from ..data.tokens import TokenDataset
 from ..evaluation import evaluate
 from ..manifest.reading import load_manifest
 from ..manifest.rules import TASK_METRICS
-from ..models import TableModel, load_model
+from ..models import Encoder, load_model
+from ..models.predictor import Predictor
 from ..training.folder import holds_run
 
 # %% ../../nbs/19_cli/00_scoring.ipynb #65886b38
@@ -41,15 +42,21 @@ def _reading_of(*sources: str | None) -> dict[str, Any]:
     )
 
 
+def _read_as(model: Predictor, reading: dict[str, Any]) -> None:
+    if isinstance(model, Encoder):
+        model.config["entrenar"] = model.config.get("entrenar", {}) | reading
+    elif reading:
+        raise InputError(f"--{next(iter(reading)).replace('_', '-')} is for text models. Remove it.")
+
+
 def score(
     source: str, data: Path, adapter: str | None, format: str | None, **reading: Any
 ) -> dict[str, float]:
     "A model's loss and metrics on a file."
     model = load_model(source, adapter)
     reading = {name: value for name, value in reading.items() if value is not None}
-    if isinstance(model, TableModel):
-        if reading:
-            raise InputError(f"--{next(iter(reading)).replace('_', '-')} is for text models. Remove it.")
+    if isinstance(model, Predictor):
+        _read_as(model, reading)
         table = with_targets(Table(read_rows(data, format), data), model.features.target.name)
         scores = evaluate(model, model.features.dataset([table]), TASK_METRICS[model.features.task])
         return {"rows" if name == "target_tokens" else name: value for name, value in scores.items()}
@@ -105,17 +112,26 @@ def _write_rows(path: Path, format: str, columns: list[str], rows: list[dict[str
             file.write("\n".join(lines) + "\n" if format == "jsonl" else "[\n" + ",\n".join(lines) + "\n]\n")
 
 
-def write_predictions(source: str, data: Path, output: Path, format: str | None, force: bool) -> int:
+def write_predictions(
+    source: str,
+    data: Path,
+    output: Path,
+    format: str | None,
+    force: bool,
+    adapter: str | None = None,
+    input_column: str | None = None,
+) -> int:
     "Copy a file's rows to `output` with a `prediction` column, and return how many there were."
     refuse_to_overwrite(output, force)
     if (written_as := format_of(output)) == "text":
         raise InputError(
             f"{output}: predictions need columns. End the name in .csv, .tsv, .jsonl, .json or .parquet."
         )
-    if not isinstance(model := load_model(source), TableModel):
+    if not isinstance(model := load_model(source, adapter), Predictor):
         raise InputError(
             f"{source} is a language model, and predicts no class or number. Use `entrenar generate`."
         )
+    _read_as(model, {"input_column": input_column} if input_column else {})
     if find_name("prediction", (table := Table(read_rows(data, format), data)).columns):
         raise InputError(f"{data} has a 'prediction' column already. Rename it.")
     rows = [

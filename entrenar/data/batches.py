@@ -61,6 +61,7 @@ class TokenBatch:
     targets: Array
     labels: Array
     keys: Array
+    rows: Array
 
     @classmethod
     def pack(cls, examples: Sequence[tuple[Array, Array]], rows: Any = None) -> "TokenBatch":
@@ -69,6 +70,7 @@ class TokenBatch:
         lengths = [places[-1] + 1 if len(places) else 0 for places in before]
         offsets = np.cumsum([0, *lengths])
         positions = np.concatenate([np.arange(length) for length in lengths])
+        rows = np.arange(len(examples)) if rows is None else np.asarray(rows)
         return cls(
             inputs=np.concatenate([ids[:length] for (ids, _), length in zip(examples, lengths)]).astype(
                 np.int64
@@ -79,7 +81,23 @@ class TokenBatch:
             labels=np.concatenate([ids[places + 1] for (ids, _), places in zip(examples, before)]).astype(
                 np.int64
             ),
-            keys=mix(np.repeat(np.arange(len(examples)) if rows is None else rows, lengths), positions),
+            keys=mix(np.repeat(rows, lengths), positions),
+            rows=rows,
+        )
+
+    @classmethod
+    def whole(cls, texts: Sequence[Any], labels: Array, rows: Array) -> "TokenBatch":
+        "Pack rows of ids that have one label each, which goes with the first token."
+        lengths = list(map(len, texts))
+        offsets, positions = np.cumsum([0, *lengths]), np.concatenate(list(map(np.arange, lengths)))
+        return cls(
+            np.concatenate(texts),
+            offsets,
+            positions,
+            offsets[:-1],
+            labels,
+            mix(np.repeat(rows, lengths), positions),
+            rows,
         )
 
 # %% ../../nbs/08_data/05_batches.ipynb #2f103012
@@ -90,6 +108,7 @@ class ArrayBatch:
     inputs: Tensor
     labels: Array
     keys: Array
+    rows: Array
 
 
 class ArrayDataset:
@@ -109,7 +128,7 @@ class ArrayDataset:
         return len(self.inputs)
 
     def batch(self, rows: Array) -> ArrayBatch:
-        return ArrayBatch(Tensor(self.inputs[rows]), self.labels[rows], mix(rows))
+        return ArrayBatch(Tensor(self.inputs[rows]), self.labels[rows], mix(rows), rows)
 
     def lengths(self, rows: Array) -> None:
         return None

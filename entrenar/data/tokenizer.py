@@ -141,6 +141,8 @@ def load_tokenizer(source: PathLike) -> Tokenizer:
     stop_ids = [
         i for each in listed for i in (each if isinstance(each, list) else [each]) if isinstance(i, int)
     ]
+    if stop_ids and stop_ids[0] >= 0 and (token := backend.id_to_token(stop_ids[0])):
+        special.setdefault("eos_token", token)  # GPT-2's files leave it to transformers' defaults
     return Tokenizer(backend, special, _find_template(folder, config), stop_ids, folder)
 
 # %% ../../nbs/08_data/01_tokenizer.ipynb #d0723261

@@ -24,6 +24,7 @@ from ..data.tokens import TokenDataset
 from .conversion import Conversion, base_of, merged, plain_tensors
 from ..kernels import Array, Stored
 from ..lora.adapt import lora_layers
+from ..lora.layer import LoraEmbedding
 from ..models.causal import CausalLM, Layout
 from ..models.weights import SavedWeights
 from ..quant.layers import rerouted
@@ -45,7 +46,7 @@ def probe(model: CausalLM, data: TokenDataset | None) -> TokenBatch:
         return TokenBatch.pack([(ids, np.ones(len(ids), bool))])
     rows, tokens, targets = list[tuple[Array, Array]](), 0, 0
     while len(rows) < len(data) and tokens < MOST_TOKENS and targets < MOST_TARGETS:
-        ids, trained = data[len(rows)]
+        ids, trained = (part[: model.max_length] for part in data[len(rows)])
         trained[0] = False
         rows.append((ids, trained & (targets + np.cumsum(trained) <= MOST_TARGETS)))
         tokens, targets = tokens + len(ids), targets + trained.sum()
@@ -78,7 +79,7 @@ def log_probabilities(model: Any, batch: TokenBatch) -> Array:
         return logits - np.log(np.exp(logits).sum(1, keepdims=True))
 
 
-def _as_merged(conversion: Conversion, config: dict[str, Any], batch: TokenBatch) -> Array:
+def _as_merged(conversion: Conversion, reloaded: Any, batch: TokenBatch) -> Array:
     def forward(name: str, bias: Parameter | None, x: Tensor) -> Tensor:
         weight, rounding = (
             merged(conversion.sources[name]),
@@ -86,11 +87,12 @@ def _as_merged(conversion: Conversion, config: dict[str, Any], batch: TokenBatch
         )
         return fused.linear(x, Parameter(rounding(weight.decoded()) if rounding else weight, False), bias)
 
-    kind: Any = type(conversion.model)
-    model = kind(
-        config,
-        SavedWeights({name: base_of(source) for name, source in conversion.sources.items()}, "The export"),
-    )
+    trained: Any = conversion.model
+    folded = trained.settings.model_dump(include={"query_pre_attn_scalar"})  # GGUF holds this within a weight
+    sources: dict[str, Any] = {
+        n: merged(t) if isinstance(t, LoraEmbedding) else base_of(t) for n, t in conversion.sources.items()
+    }
+    model = type(reloaded)(reloaded.config | folded, SavedWeights(sources, "The export"))
     layers = {
         f"{path}.weight": layer for path, layer in model.named_modules() if isinstance(layer, nn.Linear)
     }
@@ -150,7 +152,7 @@ def check_stages(conversion: Conversion, reloaded: Any, batch: TokenBatch) -> di
         _check_tokenizer(model.tokenizer, reloaded.tokenizer)
     trained = log_probabilities(model, batch)
     stages = {"trained": compare(trained, trained, batch.labels)}
-    stages["merged"] = compare(trained, _as_merged(conversion, reloaded.config, batch), batch.labels)
+    stages["merged"] = compare(trained, _as_merged(conversion, reloaded, batch), batch.labels)
     stages["quantized"] = compare(trained, log_probabilities(reloaded, batch), batch.labels)
     lossless = conversion.aware or not any(record["error"] for record in conversion.records)
     for name, scores in stages.items():

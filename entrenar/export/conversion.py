@@ -19,12 +19,12 @@ from ..base.errors import say
 from ..formats.safetensors import Promise
 from ..kernels import Stored
 from ..lora.adapt import lora_layers
-from ..lora.layer import LoraLinear
+from ..lora.layer import LoraLayer
 from ..quant.arrays import convert
 from ..quant.ranges import Rounding
 
 # %% ../../nbs/11_export/00_conversion.ipynb #b1e181c9
-def plain_tensors(model: nn.Module) -> dict[str, Parameter | LoraLinear]:
+def plain_tensors(model: nn.Module) -> dict[str, Parameter | LoraLayer]:
     "The model's tensors under the names they would have with no adapter. An adapted weight is given as its layer."
     tensors = {
         name.replace(".base_layer.", "."): p for name, p in model.named_parameters() if ".lora_" not in name
@@ -32,14 +32,14 @@ def plain_tensors(model: nn.Module) -> dict[str, Parameter | LoraLinear]:
     return tensors | {f"{path}.weight": layer for path, layer in lora_layers(model).items()}
 
 
-def base_of(source: Parameter | LoraLinear) -> Stored:
+def base_of(source: Parameter | LoraLayer) -> Stored:
     "A tensor as it is stored, without any update."
-    return Stored.of((source.base_layer.weight if isinstance(source, LoraLinear) else source).storage)
+    return Stored.of((source.base_layer.weight if isinstance(source, LoraLayer) else source).storage)
 
 
-def merged(source: Parameter | LoraLinear) -> Stored:
+def merged(source: Parameter | LoraLayer) -> Stored:
     "A tensor with any update folded in."
-    return Stored.of(source.folded()) if isinstance(source, LoraLinear) else base_of(source)
+    return Stored.of(source.folded()) if isinstance(source, LoraLayer) else base_of(source)
 
 # %% ../../nbs/11_export/00_conversion.ipynb #91119dac
 @dataclass(eq=False)

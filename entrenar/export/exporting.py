@@ -32,7 +32,6 @@ def _checked(
     conversion: Conversion, path: PathLike, type: str, data: TokenDataset | None,
     write: Callable[[Path], None], load: Callable[[Path], Any],
 ) -> Report:  # fmt: skip
-    batch = probe(conversion.model, data) if isinstance(conversion.model, CausalLM) else None
     with atomic(path) as partial:
         write(partial)
         try:
@@ -41,6 +40,7 @@ def _checked(
             raise RunError(f"The export broke on loading it again ({error}). Nothing was written.") from None
         if conversion.checksums:
             check_bytes(conversion, reloaded)
+        batch = probe(reloaded, data) if isinstance(reloaded, CausalLM) else None
         stages = check_stages(conversion, reloaded, batch) if batch else {}
         size = sum(file.stat().st_size for file in [partial, *partial.glob("*")] if file.is_file())
         del reloaded  # Windows will not rename a file that is mapped

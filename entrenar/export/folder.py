@@ -17,6 +17,8 @@ from ..formats.packed import packed
 from ..formats.weights import write_weights
 from ..kernels import BYTES_PER_VALUE
 from ..models.causal import CausalLM
+from ..models.encoder import Encoder
+from ..models.network import Network
 from ..quant.arrays import BLOCK_TYPES, FLOAT_TYPES, format_named
 from ..quant.layers import inner_layers
 
@@ -42,14 +44,12 @@ def write_folder(conversion: Conversion, formats: dict[str, str], folder: Path) 
     config, promises = packed(
         model.config, {name: conversion.promise(name, formats[name]) for name in formats}
     )
-    write_weights(folder, promises)
+    write_weights(folder, model.to_file(promises) if isinstance(model, Network) else promises)
     if isinstance(model, CausalLM):
+        config["tie_word_embeddings"] = "lm_head.weight" not in formats
+    if isinstance(model, CausalLM | Encoder):
         dtype = next((format for format in formats.values() if format in BYTES_PER_VALUE), "float32")
-        config |= {
-            "tie_word_embeddings": "lm_head.weight" not in formats,
-            "dtype": dtype,
-            "torch_dtype": dtype,
-        }
+        config |= {"dtype": dtype, "torch_dtype": dtype}
         if model.tokenizer is not None:
             model.tokenizer.save(folder)
     write_json(folder / "config.json", config)

@@ -10,7 +10,7 @@ import functools
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import InputError, brief, suggest
+from ..base.errors import InputError, brief, say, suggest
 from ..data.vocabulary import to_gguf
 from .conversion import Conversion
 from ..formats.gguf_file import save_gguf
@@ -53,6 +53,10 @@ def metadata_of(model: Any) -> dict[str, Any]:
         raise InputError(
             "A GGUF file holds its tokenizer, and this model has none. Add tokenizer.json to its folder."
         )
+    if (context := settings[f"{settings['general.architecture']}.context_length"]) < model.max_length:
+        say(
+            f"llama.cpp has no sliding window for this architecture, so the file's context length is the window: {context:,}."
+        )
     return settings | to_gguf(model.tokenizer, model.vocab_size)
 
 
@@ -64,7 +68,7 @@ def write_gguf(conversion: Conversion, type: str, path: Path, title: str) -> Non
     head = "output.weight" if "output.weight" in names.values() else "token_embd.weight"
 
     def make(name: str, format: str) -> Stored:
-        return family.reordered(name, Stored.of(conversion.promise(name, format).make()), settings.head_dim)
+        return family.reordered(name, Stored.of(conversion.promise(name, format).make()), settings)
 
     tensors = {name: promise(array) for name, array in settings_to_gguf(model)[1].items()}
     for name, theirs in names.items():
@@ -80,20 +84,23 @@ def write_gguf_adapter(conversion: Conversion, format: str, path: Path) -> None:
     "Write only the adapter, for `llama.cpp --lora`."
     model: Any = conversion.model
     family, layers = family_of(model), lora_layers(model)
+    outer = {"lm_head", *(place for place, layer in layers.items() if layer.output_axis)}
     if not layers:
         raise InputError("This model has no adapter to export. Give a LoRA run, or a model and --adapter.")
     if whole := saved_modules(model):
         raise InputError(
             f"This adapter trains {whole[0]} whole, which a GGUF adapter cannot hold. Export the merged model."
         )
+    if any(place in outer or layer.lora_magnitude_vector is not None for place, layer in layers.items()):
+        raise InputError(
+            "A GGUF adapter cannot hold DoRA, or LoRA on an embedding or the head. Export the merged model."
+        )
     alpha, tensors = float(max(abs(layer.alpha) for layer in layers.values()) or 1), {}
     for place, layer in layers.items():
         name, gain = f"{place}.weight", layer.scale * layer.rank / alpha
-        down = conversion.encoded(f"{place}.lora_A.weight", Stored.of(layer.lora_A.weight.data), format)
-        up = conversion.encoded(f"{place}.lora_B.weight", Stored.of(layer.lora_B.weight.data * gain), format)
+        down = conversion.encoded(f"{place}.lora_A.weight", Stored.of(layer.factors()[1]), format)
+        up = conversion.encoded(f"{place}.lora_B.weight", Stored.of(layer.factors()[0] * gain), format)
         tensors[f"{family.tensor_name(name)}.lora_a"] = promise(down)
-        tensors[f"{family.tensor_name(name)}.lora_b"] = promise(
-            family.reordered(name, up, model.settings.head_dim)
-        )
+        tensors[f"{family.tensor_name(name)}.lora_b"] = promise(family.reordered(name, up, model.settings))
     about = {"general.architecture": family.architecture, "general.type": "adapter"}
     save_gguf(path, about | {"adapter.type": "lora", "adapter.lora.alpha": alpha}, tensors)

@@ -18,7 +18,7 @@ from .weights import INDEX, SINGLE, weight_files
 # %% ../../nbs/06_formats/02_hub.ipynb #f0fcfcb7
 TOKENIZER_FILES = [
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja",
-    "chat_template.json", "generation_config.json", "tokenizer.model", "vocab.json", "merges.txt",
+    "chat_template.json", "generation_config.json", "tokenizer.model", "vocab.json", "merges.txt", "vocab.txt",
 ]  # fmt: skip
 
 

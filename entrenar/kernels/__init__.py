@@ -4,10 +4,11 @@ from . import affine, blocks, k_quants, nf4  # noqa: F401  (each adds its format
 from .compiler import SIMD, Array, cache_folder, rows
 from .packed_attention import attention, attention_backward
 from .products import Tuning, matmul, tuning, use_blas
-from .rowwise import cross_entropy, dropout, erf, rms_norm, rms_norm_backward, rotate, swiglu, swiglu_backward
+from .rowwise import activate, activate_backward, cross_entropy, dropout, erf, norm, norm_backward, rotate, softmax
+from .scatter import add_rows, zeros
 from .stored import BYTES_PER_VALUE, Stored, encode
 from .threads import get_num_threads, set_num_threads
-from .updates import adam, rmsprop, sgd, sum_of_squares
+from .updates import adam, rmsprop, sgd, shrink, sum_of_squares
 
 __all__ = [
     "BYTES_PER_VALUE",
@@ -15,7 +16,10 @@ __all__ = [
     "Array",
     "Stored",
     "Tuning",
+    "activate",
+    "activate_backward",
     "adam",
+    "add_rows",
     "attention",
     "attention_backward",
     "cache_folder",
@@ -25,16 +29,17 @@ __all__ = [
     "erf",
     "get_num_threads",
     "matmul",
-    "rms_norm",
-    "rms_norm_backward",
+    "norm",
+    "norm_backward",
     "rmsprop",
     "rotate",
     "rows",
     "set_num_threads",
     "sgd",
+    "shrink",
+    "softmax",
     "sum_of_squares",
-    "swiglu",
-    "swiglu_backward",
     "tuning",
     "use_blas",
+    "zeros",
 ]

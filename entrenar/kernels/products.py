@@ -108,8 +108,17 @@ def _with_blas(a: Array, b: Stored, transposed: bool, out: Array, scale: float, 
             out += scale * (a[:, span] @ slab)
 
 
+@parallel
+def _turn(item: int, _: Scratch, x: Rows, out: OutRows) -> None:
+    transpose(x[:, 16 * item : 16 * item + 16], out[16 * item :])
+
+
 def _in_blocks(a: Array, b: Stored, transposed: bool, out: Array, scale: float, add: bool) -> None:
     (m, k), n = a.shape, out.shape[1]
+    if (
+        n > 128 and a.flags.f_contiguous and not a.flags.c_contiguous
+    ):  # many panels would each stride through it
+        _turn(-(-m // 16), a.T, a := np.empty((m, k), np.float32), grain=4)
     width = min(tuning.width, -(-n // WIDTH) * WIDTH)
     across, threads = -(-n // width), get_num_threads()
     down = max(-(-m // 1024), 1 if across % threads == 0 else -(-2 * threads // across))

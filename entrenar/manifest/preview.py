@@ -25,6 +25,7 @@ def _measure(trainer: Trainer, rows: np.ndarray) -> tuple[float, int]:
     largest = loader.micro_batches(
         rows[np.argsort(-lengths)[: loader.batch_size]] if lengths is not None else rows[: loader.batch_size]
     )
+    trainer.trained.train()
     for _ in range(2):  # the first time, kernels load and memory is fresh
         started = time.perf_counter()
         trainer.find_gradients([timed := max([*largest, *batches], key=lambda batch: len(batch.keys))])
@@ -45,7 +46,7 @@ def _example(job: Job, trainer: Trainer) -> str:
     types = job.m.data.column_types
     return (
         "The first row:\n"
-        + "".join(f"\n  {name} ({types.get(name, 'as saved')}): {value}" for name, value in fields.items())
+        + "".join(f"\n  {name} ({types.get(name, 'as read')}): {value}" for name, value in fields.items())
         + "\n"
     )
 
@@ -53,13 +54,14 @@ def _example(job: Job, trainer: Trainer) -> str:
 def preview(manifest: Source, overrides: Sequence[str] = ()) -> str:
     "What `train` would do with this manifest."
     job = Job(settle(manifest, overrides))
-    trainer, folds = job.trainer(job.rows), job.folds()
+    trainer, folds = job.trainer(job.rows, cache=False), job.folds()
     length = job.length(trainer.loader)
     sizes = [(p.numel(), p.requires_grad) for p in trainer.model.parameters()]
     seconds, memory = _measure(trainer, job.rows["train"])
     steps = length.get("max_steps") or round(length["duration"] / seconds)
     fits = 1 + len(folds) - bool(folds and job.m.training.epochs)  # each fold's epoch is shorter by one fold
     trained, total = sum(size for size, trains in sizes if trains), sum(size for size, _ in sizes)
+    cached = bool(job.m.distillation and job.m.distillation.top_k)
     return "\n".join([
         _example(job, trainer),
         "Rows: " + ", ".join(f"{len(rows):,} {name}" for name, rows in sorted(job.rows.items(), key=lambda item: -len(item[1]))),
@@ -67,4 +69,5 @@ def preview(manifest: Source, overrides: Sequence[str] = ()) -> str:
         f"Steps: {steps:,}, at {len(trainer.loader):,} to an epoch",
         f"Expected memory: {memory / 1e9:.2f} GB",
         f"Expected time: {clock(steps * seconds * fits)}, at {seconds:.2g} s a step, plus validation",
+        *["Both count the teacher in every step. With top_k it runs once and apart, so expect less."] * cached,
     ])  # fmt: skip

@@ -51,8 +51,8 @@ def _override(values: dict[str, Any], setting: str, earlier: set[Key]) -> Key:
 
 # %% ../../nbs/18_manifest/04_reading.ipynb #580d7b52
 _UNSUPPORTED = {
-    "distillation": "distillation", "training.distributed": "distributed training",
-    "monitoring.cost": "cost accounting", "monitoring.budgets": "checking budgets", "lora.use_dora": "DoRA",
+    "training.distributed": "distributed training",
+    "monitoring.cost": "cost accounting", "monitoring.budgets": "checking budgets",
 }  # fmt: skip
 
 
@@ -224,11 +224,12 @@ def anchored(manifest: Manifest, source: PathLike | Mapping[str, Any] | Manifest
         (m.lora, "init_from"),
         *((p, "path") for stage in m.training.curriculum for p in stage.data),
     ]
-    for section, name in [*paths, (m.model, "source"), (m.data, "tokenizer")]:
+    models = [m.model, *(m.distillation.faculty if m.distillation is not None else [])]
+    for section, name in [*paths, *((model, "source") for model in models), (m.data, "tokenizer")]:
         if text := getattr(section, name, None):
             path = os.path.abspath(file.parent / os.path.expanduser(text))
             hub = (
-                (section is m.model or name == "tokenizer")
+                (any(section is model for model in models) or name == "tokenizer")
                 and not os.path.exists(path)
                 and not text.startswith(tuple("./~"))
             )

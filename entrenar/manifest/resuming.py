@@ -19,6 +19,7 @@ from ..monitor.run import Run
 # %% ../../nbs/18_manifest/08_resuming.ipynb #de975427
 _FREE = re.compile(
     r"name|version|description|output\..*|monitoring\..*|model\.(source|device)|data\.(train|val|test|source|tokenizer)"
+    r"|distillation\.(teacher|teachers\.\d+)\.source"
     r"|lora\.init_from|training\.curriculum\.\d+\.data\.\d+\.path|training\.checkpoint\.(save_every|keep_last)"
 )
 _LENGTH = re.compile(r"training\.(epochs|max_steps|duration)")

@@ -92,6 +92,7 @@ def _quantizing(m: Manifest) -> Faults:
             "quantize.calibration.method",
             "needs samples, since qat.observer finds the weights' ranges.",
         ),
+        (q.qat and lora and lora.use_dora, "lora.use_dora", "cannot go with quantize.qat. Remove it."),
         (
             q.qat and lora and lora.dropout,
             "lora.dropout",
@@ -161,8 +162,9 @@ def watched_metrics(m: Manifest) -> dict[str, str]:
     return {key: metric for key, metric in watchers.items() if isinstance(metric, str)}
 
 
-def task_faults(m: Manifest, table: bool | None, task: str | None) -> Faults:
-    "Keys that do not suit the kind of model or the task, where those are known."
+def task_faults(m: Manifest, kind: str | None, task: str | None) -> Faults:
+    "Keys that do not suit the task or the kind of model (table, encoder or decoder), where those are known."
+    table, decoder = kind == "table", kind == "decoder"
     data, folds = m.data, m.training.validation.cross_validation
     asked = [("training.validation.metrics", name) for name in m.training.validation.metrics or []]
     for key, name in [*asked, *watched_metrics(m).items()] if task else []:
@@ -171,22 +173,27 @@ def task_faults(m: Manifest, table: bool | None, task: str | None) -> Faults:
     classless = task in ("causal_lm", "regression")
     yield from _when(
         (
-            table and task == "causal_lm",
+            kind and not decoder and task == "causal_lm",
             "model.task",
-            "causal_lm needs a language model. Use type: transformer.",
+            "causal_lm needs a language model. Choose one as the source, or use type: transformer.",
         ),
         (
-            table is False and task != "causal_lm",
+            decoder and task != "causal_lm",
             "model.task",
-            f"a language model cannot be trained for {task}. Use type: sequential.",
+            f"a language model cannot be trained for {task}. Use a BERT-family model, or type: sequential.",
         ),
         (table and data.tokenizer, "data.tokenizer", "is for text models. Remove it."),
-        (table and m.output.gguf, "output.gguf", "is for text models. Remove it."),
+        (kind and not decoder and m.output.gguf, "output.gguf", "is for language models. Remove it."),
+        (
+            task == "regression" and m.distillation,
+            "distillation",
+            "needs classes or tokens, and not numbers. Remove it.",
+        ),
         (table and data.max_length, "data.max_length", "is for text models. Remove it."),
         (table and m.lora and m.model.source, "lora", "is for text models. Remove it."),
-        (table is False and data.column_types, "data.column_types", "is for tables. Remove it."),
+        (kind and not table and data.column_types, "data.column_types", "is for tables. Remove it."),
         (
-            table is False and data.output_column and not data.input_column,
+            decoder and data.output_column and not data.input_column,
             "data.output_column",
             "needs data.input_column too.",
         ),
@@ -299,7 +306,10 @@ def _held_out(m: Manifest) -> Faults:
 
 def faults_between_keys(m: Manifest) -> Faults:
     "All that is wrong with a manifest whose keys are each right alone."
-    table = m.model.architecture.type == "sequential" if m.model.architecture else None
+    kind = (
+        {"sequential": "table", "transformer": "decoder"}[new.type] if (new := m.model.architecture) else None
+    )
     for rule in _model, _quantizing, _data, _optimizing, _training, _held_out:
         yield from rule(m)
-    yield from task_faults(m, table, m.model.task or ("causal_lm" if table is False else None))
+    yield from m.distillation.faults() if m.distillation else ()
+    yield from task_faults(m, kind, m.model.task or ("causal_lm" if kind == "decoder" else None))

@@ -19,7 +19,7 @@ from .. import kernels, lora
 from ..base.errors import InputError, say
 from ..base.files import remove, write_json, write_text
 from ..data.tokens import TokenDataset
-from ..evaluation import evaluate
+from ..evaluation.held_out import confusion, evaluate
 from ..export import Report, export_model, save_model
 from ..kernels import Array
 from .job import Job, Source, held_out, model_fingerprint, settle
@@ -34,7 +34,7 @@ from ..monitor.report import write_report
 from ..monitor.run import Run
 from ..training import Callback, Checkpoints, LivePlot, Progress, TensorBoard, Trainer
 from ..training.folder import RunLog, holds_run, locked, outputs_in, sweep
-from ..training.progress import in_notebook
+from ..training.progress import in_notebook, unit_of
 from ..training.tuner import fastest, tuned
 from ..training.validation import Best
 
@@ -108,6 +108,7 @@ def _check_folder(m: Manifest, source: Source, resume: bool, force: bool) -> Non
         m.model.source,
         m.data.tokenizer,
         m.lora and m.lora.init_from,
+        *(teacher.source for teacher in (m.distillation.faculty if m.distillation else [])),
     ]
     for given in filter(None, [*inputs, *data_files(m).values()]):
         if any(
@@ -167,8 +168,9 @@ def _export_gguf(job: Job, run: Run) -> None:
 
 
 def _carry_out(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Callback]) -> None:
-    m, model, folds = job.m, trainer.model, job.folds()
-    tokens = trainer.loader.token_budget if m.model.task == "causal_lm" else trainer.loader.batch_size
+    m, folds = job.m, job.folds()
+    model: Any = trainer.model
+    tokens = trainer.loader.token_budget if unit_of(trainer) == "tokens" else trainer.loader.batch_size
     choice = (
         fastest(model, tokens, m.training.deterministic) if m.training.benchmark else replace(kernels.tuning)
     )
@@ -182,6 +184,13 @@ def _carry_out(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Call
         if "test" in job.rows:
             scores = evaluate(model, held_out(trainer.loader, job.rows["test"]), metrics_for(m))
             results["final"] |= {f"test_{name}": scores[name] for name in ("loss", *metrics_for(m))}
+        if m.model.task == "classification" and (part := min(job.rows.keys() - {"train"}, default="")):
+            counts = confusion(model, held_out(trainer.loader, job.rows[part]))
+            results["confusion"] = {
+                "split": part,
+                "classes": model.features.target.vocabulary,
+                "counts": counts,
+            }
         if m.lora:
             lora.save(model, log.folder / "adapter", force=True)
         else:

@@ -14,6 +14,7 @@ from typing import Annotated, Any, Literal
 import yaml
 from pydantic import BeforeValidator, Field
 
+from .distilling import Distillation
 from entrenar.manifest.fields import (
     Amount,
     Count,
@@ -69,7 +70,7 @@ class Model(Section):
     "A Hub id, a model's folder, a `.gguf` file, or a run's folder that holds a whole model."
     architecture: Architecture | None = None
     task: Annotated[Literal["causal_lm", "classification", "regression"], Name] | None = None
-    "By default, `causal_lm` for a language model, and for a table whichever suits the target column."
+    "By default, `causal_lm` for a language model, and otherwise whichever suits the target column."
     device: Annotated[Literal["auto", "cpu"], Name] = "auto"
     "Where to train. Both mean the CPU."
     freeze: Names = []
@@ -126,9 +127,9 @@ class Data(Section):
     max_length: Annotated[int, Field(ge=2, lt=2**31), Number] | None = None
     "Longer rows are cut, and plain text is cut into windows of this many tokens. By default, 1024 or the model's limit."
     input_column: str | None = None
-    "The field that holds the prompt, or the only input column of a table."
+    "The field that holds the prompt or the text to classify, or the only input column of a table."
     output_column: str | None = None
-    "The field that holds the answer, or a table's target."
+    "The field that holds the answer, or the class or number to predict."
     column_types: dict[str, Annotated[ColumnType, Name]] = {}
     "Types for a table's columns, in place of the guessed ones. `date_dmy` and `date_mdy` say whether the day comes first."
     loader: LoaderSettings = Field(default_factory=LoaderSettings)
@@ -144,7 +145,7 @@ class Lora(Switch):
     dropout: Fraction = 0.0
     "Dropout on the adapter's input."
     target_modules: Names | None = None
-    "Names of linear layers, such as `q_proj`. By default `all-linear`: every one but the head."
+    "Names of layers, such as `q_proj`, `embed_tokens` or `lm_head`. By default `all-linear`: every linear layer but the head."
     target_modules_pattern: str | None = None
     "A regular expression for whole layer names. It adds to any `target_modules`."
     layers: Annotated[list[Whole], Field(min_length=1), Several] | None = None
@@ -153,6 +154,8 @@ class Lora(Switch):
     "Modules to train whole and store with the adapter, such as `lm_head`."
     use_rslora: bool = False
     "Scale by `alpha / sqrt(rank)`."
+    use_dora: bool = False
+    "DoRA: also learn the length of each output's weights."
     init_from: Location | None = None
     "A PEFT adapter, or a run, to start from. Its settings are used, and only `dropout` and the base's quantization may differ."
     quantize_base: bool = False
@@ -548,6 +551,7 @@ class Manifest(Section):
     data: Data = Field(default_factory=Data)
     lora: Lora | None = None
     quantize: Quantize | None = None
+    distillation: Distillation | None = None
     optimizer: Optimizer = Field(default_factory=Optimizer)
     scheduler: Scheduler = Field(default_factory=Scheduler)
     training: Training = Field(default_factory=Training)

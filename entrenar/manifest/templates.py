@@ -59,29 +59,38 @@ data:
   column_types: {{}}          # types are guessed and shown; correct them here, as in {{zip: categorical, id: ignore}}
   loader: {{batch_size: 32}}
 {_TABLE}""",
-    "classify": f"""# Sort short texts into classes by the words that they contain.
+    "classify": """# Sort texts into classes, or predict a number for each, with a BERT-family model.
 model:
-  architecture: {{type: sequential, layers: [256]}}
-  task: classification
+  source: sentence-transformers/all-MiniLM-L6-v2
 data:
   source: data.csv
   input_column: text
   output_column: label
-  column_types: {{text: text}}
-  split: {{val: 0.1, test: 0.1, stratify: true}}
-  loader: {{batch_size: 32}}
-{_TABLE}  validation: {{metrics: [accuracy, f1]}}
+  split: {val: 0.1, test: 0.1}
+  max_length: 256           # longer texts are cut
+  loader: {batch_size: 32}
+optimizer: {name: adamw, lr: 3e-4}   # for a larger model, such as bert-base, use 3e-5
+scheduler: {name: linear, warmup: {ratio: 0.1}}
+training:
+  epochs: 4
+  gradient: {clip_norm: 1.0}
 """,
+    "distill": f"""# Tune a small chat model on what a larger one predicts.
+{_CHAT}distillation:
+  teacher: {{source: HuggingFaceTB/SmolLM2-360M-Instruct}}  # it must have the student's tokenizer
+  temperature: 1.0          # higher gives unlikely tokens more say
+  alpha: 0.5                # the teacher's share of the loss; the rest is the data's
+  top_k: 64                 # run the teacher once, and keep this many tokens at each position on disk
+lora: {{rank: 16, alpha: 32}}
+optimizer: {{name: adamw, lr: 2e-4}}
+{_TUNING}""",
 }
 
 
 def template(name: str) -> str:
     "A commented manifest."
     if (name := name.lower()) not in TEMPLATES:
-        problem = (
-            f"The {name} template is not supported" if name == "distill" else f"There is no template '{name}'"
-        )
-        raise InputError(f"{problem}. {suggest(name, TEMPLATES)}")
+        raise InputError(f"There is no template '{name}'. {suggest(name, TEMPLATES)}")
     first, _, rest = TEMPLATES[name].partition("\n")
     hint = "# Paths start at this file's folder. Try it with: entrenar train THIS_FILE --dry-run"
     gguf = ", gguf: q8_0" * (name == "qlora")

@@ -1,8 +1,9 @@
 """Architectures, and loading them."""
 
 from .causal import CausalLM
+from .encoder import Encoder
 from .llama import Llama
 from .loading import load_model
 from .table import TableModel
 
-__all__ = ["CausalLM", "Llama", "TableModel", "load_model"]
+__all__ = ["CausalLM", "Encoder", "Llama", "TableModel", "load_model"]

@@ -22,6 +22,7 @@ from ..formats.gguf_file import Gguf
 from ..kernels import Array, Stored
 from ..kernels.blocks import distance
 from ..lora.adapt import linear_paths, lora_layers, wrap
+from .decoder import DecoderSettings
 from .rope import Rope
 from .weights import SavedWeights
 
@@ -33,6 +34,7 @@ class Family(NamedTuple):
     keys: Mapping[str, str]
     interleaved: tuple[str, ...] = ()
     flags: Mapping[str, str] = {}  # settings that are true if the file has a certain tensor
+    shifted_norms: bool = False  # Gemma's: llama.cpp holds 1 + w
 
     def tensor_name(self, name: str) -> str:
         "llama.cpp's name for a tensor."
@@ -44,13 +46,26 @@ class Family(NamedTuple):
             raise InputError(f"GGUF has no place for {name}. Export a folder instead.")
         return found.replace(".0.", number[0]) if number else found
 
-    def reordered(self, name: str, tensor: Stored, head_size: int, back: bool = False) -> Stored:
-        "A weight or bias with its rows in llama.cpp's order, or `back` in ours. The blocks do not change."
+    def reordered(self, name: str, tensor: Stored, settings: Any, back: bool = False) -> Stored:
+        "A weight or bias as llama.cpp holds it, or `back` as we do. A matrix's blocks do not change."
+        if self.shifted_norms and name.endswith("norm.weight"):
+            gain = _gemma_scalar(vars(settings)) / settings.query_pre_attn_scalar if ".q_norm." in name else 1
+            return Stored.of(tensor.decoded() - 1 if back else (tensor.decoded() + 1) * gain**0.5)
+        head_size = settings.head_dim
         if name.split(".")[-2] not in self.interleaved:
             return tensor
         pairs = (head_size // 2, 2) if back else (2, head_size // 2)
         rows = tensor.data.reshape(tensor.shape[0] // head_size, *pairs, -1).swapaxes(1, 2)
         return Stored.from_bytes(rows.copy(), tensor.format, tensor.shape)
+
+
+def _gemma_scalar(c: Mapping[str, Any]) -> float:
+    "llama.cpp has no key for Gemma's `query_pre_attn_scalar`, and goes by the model's size. Any other value is folded into a norm."
+    return (
+        c["hidden_size"] / c["num_attention_heads"]
+        if c["num_hidden_layers"] == 62
+        else c.get("head_dim", 256)
+    )
 
 
 @functools.cache
@@ -69,7 +84,21 @@ DECODER_KEYS = {
     "attention.key_length": "head_dim", "attention.value_length": "head_dim", "rope.dimension_count": "head_dim",
 }  # fmt: skip
 _BIASES = {"attention_bias": "blk.0.attn_q.bias", "mlp_bias": "blk.0.ffn_up.bias"}
-FAMILIES = {"llama": Family("llama", DECODER_KEYS, ("q_proj", "k_proj"), _BIASES)}  # by model_type
+_GEMMA_KEYS = DECODER_KEYS | {
+    "attention.sliding_window": "sliding_window", "attention.sliding_window_pattern": "sliding_window_pattern",
+    "rope.freq_base_swa": "rope_local_base_freq",
+}  # fmt: skip
+_GPT2_KEYS = {
+    "context_length": "n_positions", "embedding_length": "n_embd", "block_count": "n_layer", "feed_forward_length": "n_inner",
+    "attention.head_count": "n_head", "attention.layer_norm_epsilon": "layer_norm_epsilon",
+}  # fmt: skip
+FAMILIES = {  # by model_type
+    **dict.fromkeys(["llama", "mistral"], Family("llama", DECODER_KEYS, ("q_proj", "k_proj"), _BIASES)),
+    "qwen2": Family("qwen2", DECODER_KEYS),
+    "qwen3": Family("qwen3", DECODER_KEYS),
+    "gemma3_text": Family("gemma3", _GEMMA_KEYS, shifted_norms=True),
+    "gpt2": Family("gpt2", _GPT2_KEYS),
+}
 
 
 def family_of(model: Any) -> Family:
@@ -141,13 +170,31 @@ def _rope_from_gguf(keys: Mapping[str, Any], slowdowns: Stored | None) -> dict[s
     )
 
 # %% ../../nbs/09_models/06_gguf.ipynb #0b7d59d7
+def _misfits(architecture: str, c: Any) -> dict[str, Any]:
+    "Settings that llama.cpp would not follow for this architecture."
+    layers, gemma = range(c.num_hidden_layers), architecture == "gemma3"
+    return {
+        "head_dim": architecture == "qwen2" and c.head_dim * c.num_attention_heads != c.hidden_size,
+        "biases": architecture != "llama" and (c.mlp_bias or (c.attention_bias and architecture != "qwen2")),
+        "RoPE scaling": (architecture != "llama" and c.rope_parameters.rope_type == "llama3")
+        or (gemma and c.local_rope.rope_type != "default"),
+        "layer_types": gemma and any(bool(c.window(i)) != c.slides(i) for i in layers),
+    }
+
+
 def settings_to_gguf(model: Any) -> tuple[dict[str, Any], dict[str, Array]]:
     "A model's settings as metadata, and any tensors that stand for settings."
-    family, settings = family_of(model), model.settings
-    rope, tensors = _rope_to_gguf(settings.rope_parameters, settings.head_dim, model.max_length)
-    keys = {key: getattr(settings, ours) for key, ours in family.keys.items()} | {
-        f"rope.{key}": rope[key] for key in rope
-    }
+    family, settings, tensors = family_of(model), model.settings, dict[str, Array]()
+    keys = {key: getattr(settings, ours) for key, ours in family.keys.items()}
+    if isinstance(settings, DecoderSettings):
+        for name in filter((misfits := _misfits(family.architecture, settings)).get, misfits):
+            raise InputError(f"llama.cpp would not follow this model's {name}. Export a folder instead.")
+        rope, tensors = _rope_to_gguf(settings.rope_parameters, settings.head_dim, model.max_length)
+        keys |= {f"rope.{key}": rope[key] for key in rope}
+        if "attention.sliding_window" not in keys:  # then llama.cpp is right only within the window
+            keys["context_length"] = min(
+                [model.max_length, *filter(None, map(settings.window, range(settings.num_hidden_layers)))]
+            )
     return {"general.architecture": family.architecture} | {
         f"{family.architecture}.{key}": keys[key] for key in keys
     }, tensors
@@ -171,10 +218,17 @@ def config_in(file: Gguf) -> dict[str, Any]:
         for key, ours in FAMILIES[kind].keys.items():
             if key in given and config.setdefault(ours, given[key]) != given[key]:
                 raise ValueError(f"{key} = {brief(given[key])}")
-        rope = {key.removeprefix("rope."): value for key, value in given.items() if key.startswith("rope.")}
-        with np.errstate(all="ignore"):
-            config["rope_parameters"] = _rope_from_gguf(rope, file.tensors.get(SLOWDOWNS))
-    except (ValueError, TypeError) as error:
+        rope = {
+            key.removeprefix("rope."): value
+            for key, value in given.items()
+            if key.startswith("rope.") and key not in FAMILIES[kind].keys
+        }
+        if kind != "gpt2":
+            with np.errstate(all="ignore"):
+                config["rope_parameters"] = _rope_from_gguf(rope, file.tensors.get(SLOWDOWNS))
+        if kind == "gemma3_text":
+            config["query_pre_attn_scalar"] = _gemma_scalar(config)
+    except (ValueError, TypeError, KeyError, ZeroDivisionError) as error:
         raise InputError(
             f"{file.path}: {brief(str(error))} is not supported. Use the model's Hugging Face folder."
         ) from None
@@ -192,15 +246,15 @@ def _finite(file: Gguf, name: str) -> Stored:
 class GgufWeights(SavedWeights):
     "Frozen parameters from a GGUF file."
 
-    def __init__(self, file: Gguf, family: Family, head_size: int) -> None:
+    def __init__(self, file: Gguf, family: Family, settings: Any) -> None:
         super().__init__(
             {name: tensor for name, tensor in file.tensors.items() if name != SLOWDOWNS}, file.path
         )
-        self.file, self.family, self.head_size = file, family, head_size
+        self.file, self.family, self.settings = file, family, settings
 
     def take(self, name: str, *shape: int) -> Parameter:
         super().take(theirs := self.family.tensor_name(name), *shape)
-        tensor = self.family.reordered(name, _finite(self.file, theirs), self.head_size, back=True)
+        tensor = self.family.reordered(name, _finite(self.file, theirs), self.settings, back=True)
         self.file.tensors[theirs].let_go()
         return Parameter(tensor if len(shape) == 2 else tensor.decoded(), requires_grad=False)
 
@@ -238,10 +292,6 @@ def load_gguf_adapter(model: Any, path: PathLike) -> None:
         )
     wrap(model, {place: (rank, alpha or rank) for place, rank in ranks.items()}, 0.0, False, [])
     for place, layer in lora_layers(model).items():
-        up = family.reordered(
-            f"{place}.weight", file.tensors[f"{names[place]}b"], model.settings.head_dim, back=True
-        )
-        layer.lora_A.weight.data[...], layer.lora_B.weight.data[...] = (
-            file.tensors[f"{names[place]}a"].decoded(),
-            up.decoded(),
-        )
+        up = family.reordered(f"{place}.weight", file.tensors[f"{names[place]}b"], model.settings, back=True)
+        for factor, saved in zip(layer.factors(), (up, file.tensors[f"{names[place]}a"])):
+            factor[...] = saved.decoded()

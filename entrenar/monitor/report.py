@@ -9,6 +9,7 @@ __all__ = ['scores', 'facts', 'write_report']
 import base64
 import io
 import os
+from collections import Counter
 from typing import Any
 
 import jinja2
@@ -63,15 +64,39 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #222; max-width: 60rem; marg
 img { width: 100% } table { border-collapse: collapse } th, td { padding: .2rem .8rem .2rem 0; text-align: left; vertical-align: top }
 th { white-space: nowrap } .scroll, pre { overflow-x: auto } pre { background: #f5f5f5; padding: 1rem }
 .scroll * { white-space: nowrap } .scroll td, .scroll th { text-align: right; border-bottom: 1px solid #ddd; padding-left: .8rem }
+.matrix { overflow-x: auto } .matrix th { font-weight: normal; text-align: right; vertical-align: bottom; padding: .2rem .4rem }
+.matrix span { writing-mode: vertical-rl; rotate: 180deg } .many { font-size: 7px; line-height: 1.2 }
+.matrix td { text-align: center; white-space: nowrap; padding: .2rem .6rem; border: 1px solid #eee } .many td, .many th { padding: 0 }
 </style>
 <h1>{{ name }}</h1>{% if description %}<p>{{ description }}</p>{% endif %}
 <table>{% for key, text in facts.items() %}<tr><th>{{ key }}</th><td>{{ text }}</td></tr>{% endfor %}</table>
 <h2>Curves</h2><img alt="Loss, learning rate and gradient norm by step" src="data:image/png;base64,{{ curves }}">
 <h2>Epochs</h2><div class="scroll"><table><tr>{% for cell in epochs[0] %}<th>{{ cell }}</th>{% endfor %}</tr>
 {% for row in epochs[1:] %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}</table></div>
+{% if classes %}<h2>Confusion matrix</h2>
+<p>On the {{ split }} rows. Each line is a true class, and each column a predicted one, in the same order.</p>
+{% if classes|length <= 100 %}<div class="matrix{{ ' many' if classes|length > 15 }}"><table>
+<tr><td></td>{% for name in classes %}<th><span>{{ name }}</span></th>{% endfor %}</tr>
+{% for name in classes %}{% set i = loop.index0 %}<tr><th>{{ name }}</th>{% for other in classes %}{% set n = counts[i, loop.index0] %}
+{%- if n %}<td title="{{ name }} as {{ other }}: {{ n }}"
+ style="background: rgb({{ '31 119 180' if i == loop.index0 else '214 39 40' }} / {{ 15 + 60 * n // totals[i] }}%)">{{ n }}</td>
+{%- else %}<td></td>{% endif %}{% endfor %}</tr>{% endfor %}</table></div>{% endif %}
+{% if mistakes %}<h3>Commonest mistakes</h3><table><tr><th>true</th><th>predicted</th><th>rows</th></tr>
+{% for i, j, n in mistakes %}<tr><td>{{ classes[i] }}</td><td>{{ classes[j] }}</td><td>{{ n }}</td></tr>{% endfor %}
+</table>{% endif %}{% endif %}
 {% if alerts %}<h2>Alerts</h2><ul>{% for a in alerts %}<li>Step {{ a.step }}: {{ a.alert or a.skipped }}</li>{% endfor %}</ul>{% endif %}
 <h2>Manifest</h2><pre>{{ manifest }}</pre></html>
 """
+
+
+def _confusion(summary: dict[str, Any]) -> dict[str, Any]:
+    if not (found := summary.get("confusion")):
+        return {}
+    counts, totals = Counter[tuple[int, int]](), Counter[int]()
+    for true, chosen, count in found["counts"]:
+        counts[true, chosen], totals[true] = count, totals[true] + count
+    mistakes = [(true, chosen, count) for (true, chosen), count in counts.most_common() if true != chosen]
+    return found | {"counts": counts, "totals": totals, "mistakes": mistakes[:10]}
 
 
 def write_report(run: Run) -> None:
@@ -86,5 +111,6 @@ def write_report(run: Run) -> None:
         epochs=epoch_table(run.snapshot(), summary["unit"]),
         alerts=[record for record in run.records if "alert" in record or "skipped" in record][:100],
         manifest=read_text(run.path / "manifest.yaml", limit=1_000_000),
+        **_confusion(summary),
     )
     write_text(run.path / "report.html", page)

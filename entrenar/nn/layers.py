@@ -55,11 +55,15 @@ class Linear(_Weighted):
 class Embedding(_Weighted):
     "A vector for each id."
 
-    def __init__(self, num_embeddings: int, embedding_dim: int) -> None:
+    padding_idx: int | None = None
+
+    def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None) -> None:
         self.weight = Parameter(generator.standard_normal((num_embeddings, embedding_dim), np.float32))
+        if padding_idx is not None:
+            self.padding_idx, self.weight.data[padding_idx] = padding_idx, 0
 
     def forward(self, input: Any) -> Tensor:
-        return functions.embedding(input, self.weight)
+        return functions.embedding(input, self.weight, self.padding_idx)
 
 
 class RMSNorm(_Weighted):
@@ -69,7 +73,7 @@ class RMSNorm(_Weighted):
         self.weight, self.eps = Parameter(np.ones(normalized_shape, np.float32)), eps
 
     def forward(self, input: Tensor) -> Tensor:
-        return fused.rms_norm(
+        return fused.norm(
             input, self.weight, float(np.finfo(input.dtype).eps) if self.eps is None else self.eps
         )
 
@@ -84,7 +88,7 @@ class LayerNorm(_Weighted):
         self.bias = Parameter(np.zeros(normalized_shape, np.float32)) if bias else None
 
     def forward(self, input: Tensor) -> Tensor:
-        return functions.layer_norm(input, self.weight.shape, self.weight, self.bias, self.eps)
+        return fused.norm(input, self.weight, self.eps, True, self.bias)
 
 # %% ../../nbs/03_nn/01_layers.ipynb #20d70283
 class Dropout(Module):

@@ -31,7 +31,7 @@ def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> T
     norm = math.sqrt(sum(map(kernels.sum_of_squares, gradients)))
     if math.isfinite(norm) and (factor := max_norm / (norm + 1e-6)) < 1:
         for gradient in gradients:
-            gradient *= factor
+            kernels.shrink(gradient, factor)
     return Tensor(np.float64(norm))
 
 

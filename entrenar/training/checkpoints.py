@@ -37,7 +37,7 @@ def _checksum(path: Path) -> int:
 def _trained(trainer: Trainer) -> dict[str, Any]:
     return {
         name: parameter.data
-        for name, parameter in trainer.model.named_parameters()
+        for name, parameter in trainer.trained.named_parameters()
         if parameter.requires_grad
     } | {
         name: array

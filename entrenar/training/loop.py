@@ -99,6 +99,14 @@ class Trainer:
     mixed_precision: str = "float32"
     loss_scale: str | float | None = None
     callbacks: Iterable[Callback] = ()
+    objective: nn.Module | None = (
+        None  # a module around the model, such as a Distiller, whose loss is trained on
+    )
+
+    @property
+    def trained(self) -> nn.Module:
+        "All that trains."
+        return self.model if self.objective is None else self.objective
 
     def __post_init__(self) -> None:
         self.callbacks = list(self.callbacks)
@@ -147,7 +155,7 @@ class Trainer:
         )
         self.total_steps, self.duration = (steps, math.inf) if duration is None else (math.inf, duration)
         began, self.failure, self._signals = time.monotonic() - self.seconds, None, []
-        self.model.train()
+        self.trained.train()
         try:
             with _noting_signals(self._signals):
                 self.notify("on_start")
@@ -159,7 +167,7 @@ class Trainer:
                     self.notify("on_interrupt")
                     raise RunError(self.failure) if self.failure else _ending(self._signals[0])
         finally:
-            self.model.eval()
+            self.trained.eval()
             self.notify("on_end")
         return self.history
 
@@ -172,7 +180,7 @@ class Trainer:
                 if self._signals:
                     break
                 with keyed(mix(self.loader.seed, self.step, batch.keys)):
-                    batch_total, batch_count = summed_loss(self.model, batch, self.loss)
+                    batch_total, batch_count = summed_loss(self.trained, batch, self.loss)
                 (batch_total * (self._scale.value / expected)).backward()
                 total, count = total + batch_total.item(), count + batch_count
             if count and (unscale := expected / count / self._scale.value) != 1:
@@ -184,6 +192,8 @@ class Trainer:
         started = time.perf_counter()
         rows = self.loader.rows_at(self.step + 1)
         parameters = self.optimizer.parameters()
+        if hasattr(self.trained, "done"):
+            self.trained.done = max(self.step / self.total_steps, self.seconds / self.duration)
         loss, targets = self.find_gradients(self.loader.micro_batches(rows))
         if self._signals:
             return None
