@@ -31,7 +31,7 @@ def frame(tmp_path, monkeypatch):
     save_encoder("bert", "base")
     rng = np.random.default_rng(0)
     animals = rng.choice(["cat", "dog", "<b>bird"], 90)
-    texts = [" ".join([*rng.choice(WORDS[6:], rng.integers(1, 5)), animal[-4:].strip(">")]) for animal in animals]
+    texts = [" ".join([*rng.choice(WORDS[6:], rng.integers(1, 3)), *[animal[-4:].strip(">")] * 4]) for animal in animals]
     frame = pandas.DataFrame({"Text": texts, "animal": animals, "legs": np.where(animals == "<b>bird", 200.5, 400)})
     frame.to_csv("rows.csv", index=False)
     return frame
@@ -39,7 +39,8 @@ def frame(tmp_path, monkeypatch):
 
 def train(*settings, **options):
     manifest = {
-        "model": {"source": "base"}, "optimizer": {"lr": 5e-3}, "training": {"epochs": 8}, "output": {"dir": "run"},
+        "model": {"source": "base"}, "optimizer": {"lr": 5e-3}, "scheduler": {"name": "linear"}, "output": {"dir": "run"},
+        "training": {"epochs": 16, "gradient": {"clip_norm": 1}},
         "data": {"source": "rows.csv", "output_column": "animal", "split": {"val": 0.2}},
     }  # fmt: skip
     return en.train(manifest, settings, force=True, **options)

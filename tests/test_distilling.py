@@ -92,7 +92,7 @@ def test_another_token_map_of_the_same_size_is_refused():
 
 
 def test_a_table_model_can_teach(tmp_path):
-    write_rows("rows.jsonl", [{"x": x, "label": "ab"[x > 0]} for x in np.linspace(-1, 1, 64)])
+    write_rows("rows.jsonl", [{"x": x, "label": "b" if x > 0 else "a"} for x in np.linspace(-1, 1, 64)])
     manifest = {"model": {"architecture": {"type": "sequential"}}, "data": {"train": "rows.jsonl"}, "training": {"epochs": 9}}
     en.train(manifest | {"output": {"dir": "large"}})
     run = en.train(manifest, ["distillation={teacher: large, alpha: 1, layers: true}", "model.architecture.layers=20"])
