@@ -17,10 +17,10 @@ import pydantic
 
 from ..base.errors import InputError, brief, suggest
 from ..base.files import PathLike, read_text
+from ..base.yaml_text import LARGEST_FILE, Document, Key
 from .fields import Section, section_in
 from .rules import faults_between_keys
 from .schema import Manifest
-from .yaml_text import LARGEST_FILE, Document, Key
 
 # %% ../../nbs/18_manifest/04_reading.ipynb #e9fb3218
 _LENGTHS = ("epochs", "max_steps", "duration")
