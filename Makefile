@@ -21,6 +21,7 @@ test-peers: .venv-peers/.with-peers ## Compare with PyTorch, transformers, PEFT 
 
 bench: .venv-peers/.with-peers ## Time us beside the peers, against the targets in settings.ini
 	$(PEERS)/python benchmarks/lora.py
+	$(PEERS)/python benchmarks/merge.py
 
 lab: .venv/.with-dev .venv/.with-lab ## Open the notebooks in Jupyter
 	$(BIN)/jupyter lab nbs

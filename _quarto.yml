@@ -32,6 +32,7 @@ website:
       - {section: Models, contents: 09_models/*}
       - {section: Evaluation, contents: 10_evaluation/*}
       - {section: Export, contents: 11_export/*}
+      - {section: Merging, contents: 12_merge/*}
       - {section: Monitoring, contents: 14_monitor/*}
       - {section: Training, contents: 17_training/*}
       - {section: The manifest, contents: 18_manifest/*}

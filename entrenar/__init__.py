@@ -14,7 +14,7 @@ _HOMES = {
     "models": ["load_model"],
     "monitor": ["Run"],
 }
-_PACKAGES = "autograd data evaluation export formats lora manifest models monitor nn optim training"
+_PACKAGES = "autograd data evaluation export formats lora manifest merge models monitor nn optim training"
 __all__ = sorted([*_PACKAGES.split(), *(name for names in _HOMES.values() for name in names)])
 
 if TYPE_CHECKING:

@@ -9,6 +9,7 @@ __all__ = ['LARGEST_HEADER', 'byte_count', 'Safetensors', 'values_of', 'Promise'
 import json
 import math
 import mmap
+import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -85,6 +86,11 @@ class Safetensors(Mapping[str, Array | Stored]):
     def __len__(self) -> int:
         return len(self._entries)
 
+    def release(self) -> None:
+        "Stop counting the pages read so far as our memory. The views stay valid."
+        if hasattr(mmap, "MADV_DONTNEED"):
+            self._map.madvise(mmap.MADV_DONTNEED)
+
 
 def values_of(tensor: Array | Stored) -> Array:
     "A writable copy of a tensor, with 16-bit floats widened to float32."
@@ -96,7 +102,7 @@ class Promise(NamedTuple):
 
     format: str
     shape: tuple[int, ...]
-    make: Callable[[], Array | Stored]
+    make: Callable[[], Array | Stored | Iterator[Array | Stored]]  # whole, or a few rows at a time
 
 
 def promise(tensor: Array | Stored | Promise) -> Promise:
@@ -106,6 +112,18 @@ def promise(tensor: Array | Stored | Promise) -> Promise:
     return Promise(
         tensor.format if isinstance(tensor, Stored) else tensor.dtype.name, tensor.shape, lambda: tensor
     )
+
+
+def _bytes(name: str, promised: Promise) -> Iterator[memoryview]:
+    made, count = promised.make(), 0
+    for piece in made if isinstance(made, Iterator) else [made]:
+        format, shape, _ = promise(piece)
+        if format != promised.format or (piece is made and shape != promised.shape):
+            raise ValueError(f"{name} was promised as {promised[:2]} and made as {format, shape}.")
+        count += math.prod(shape)
+        yield np.ascontiguousarray(piece.data if isinstance(piece, Stored) else piece).data
+    if count != math.prod(promised.shape):
+        raise ValueError(f"{name} was promised as {promised[:2]} and made with {count} values.")
 
 
 def save_safetensors(path: PathLike, tensors: Mapping[str, Array | Stored | Promise]) -> None:
@@ -124,10 +142,10 @@ def save_safetensors(path: PathLike, tensors: Mapping[str, Array | Stored | Prom
     text += b" " * (-len(text) % 8)
     with atomic(path) as partial, partial.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for name in order:
-            tensor = promises[name].make()
-            if promise(tensor)[:2] != promises[name][:2]:
-                raise ValueError(
-                    f"{name} was promised as {promises[name][:2]} and made as {promise(tensor)[:2]}."
-                )
-            file.write(np.ascontiguousarray(tensor.data if isinstance(tensor, Stored) else tensor).data)
+        sent = 0
+        for data in (data for name in order for data in _bytes(name, promises[name])):
+            file.write(data)
+            if (end := file.tell()) - sent >= 8 << 20 and hasattr(os, "posix_fadvise"):
+                # This starts the disk on what we have, so it works while we compute and not after.
+                os.posix_fadvise(file.fileno(), sent, end - sent, os.POSIX_FADV_DONTNEED)
+                sent = end
