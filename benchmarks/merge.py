@@ -47,7 +47,7 @@ def prepare(folder):
 
 
 def recipes(suffix=""):
-    base, instruct, noisy = (name + suffix for name in ("base", "instruct", "noisy"))
+    base, instruct, noisy = (f"./{name}{suffix}" for name in ("base", "instruct", "noisy"))
     slerp = {"merge_method": "slerp", "models": [{"model": instruct}], "parameters": {"t": 0.5}}
     ties = {"merge_method": "ties", "models": [{"model": instruct}, {"model": noisy}]}
     ties["parameters"] = {"weight": 0.5, "density": 0.5}
@@ -69,20 +69,30 @@ def measure(folder, command, recipe):
     return {"seconds": time.perf_counter() - started, "memory": memory}
 
 
-def share_that_differs(folder):
+def share_that_differs(folder, recipe):
+    """Among the weights, leaving out those whose change is tied at a trimming threshold: they may fall either way."""
     import numpy as np
-    from safetensors.numpy import load_file
+    from safetensors.torch import load_file
 
-    ours, theirs = (load_file(folder / name / "model.safetensors") for name in CONTENDERS)
-    apart = sum(np.count_nonzero(np.abs(ours[n] - t) > 1e-5 * np.abs(t).max()) for n, t in theirs.items())
-    return float(apart / sum(tensor.size for tensor in theirs.values()))
+    def read(name):
+        return {n: t.float().numpy() for n, t in load_file(folder / name / "model.safetensors").items()}
+
+    ours, theirs, base = map(read, [*CONTENDERS, "base"])
+    # mergekit sums lengths in float32, which alone moves its SLERP by 2e-5 from the result in float64.
+    differs = {n: np.abs(ours[n] - t) > 1e-4 * np.abs(t).max() for n, t in theirs.items()}
+    if density := recipe["parameters"].get("density"):
+        for source in recipe["models"]:
+            for name, tensor in read(source["model"]).items():
+                size = np.abs(tensor - base[name])
+                differs[name] &= size != np.sort(size, None)[-int(density * size.size)]
+    return float(sum(map(np.count_nonzero, differs.values())) / sum(map(np.size, differs.values())))
 
 
 def compare(folder, recipe, rounds):
     measure(folder, OURS, recipe)  # fills the compile cache, and the page cache for both
     trials = [{name: measure(folder, c, recipe) for name, c in CONTENDERS.items()} for _ in range(rounds)]
-    if (differing := apart(share_that_differs, folder)) > 1e-4:
-        sys.exit(f"{differing:.2%} of the weights differ from mergekit's, so the timings mean nothing.")
+    if (differing := apart(share_that_differs, folder, recipe)) > 1e-6:
+        sys.exit(f"{differing:.4%} of the weights differ from mergekit's, so the timings mean nothing.")
     found = {}
     for name in CONTENDERS:
         times = [trial[name]["seconds"] for trial in trials]

@@ -281,6 +281,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'entrenar/base/files.py'),
                                      'entrenar.base.files.remove': ('00_base/files.html#remove', 'entrenar/base/files.py'),
                                      'entrenar.base.files.to_json': ('00_base/files.html#to_json', 'entrenar/base/files.py'),
+                                     'entrenar.base.files.write_behind': ('00_base/files.html#write_behind', 'entrenar/base/files.py'),
                                      'entrenar.base.files.write_json': ('00_base/files.html#write_json', 'entrenar/base/files.py'),
                                      'entrenar.base.files.write_text': ('00_base/files.html#write_text', 'entrenar/base/files.py')},
             'entrenar.base.yaml_text': { 'entrenar.base.yaml_text.Document': ('00_base/yaml.html#document', 'entrenar/base/yaml_text.py'),

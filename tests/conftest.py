@@ -8,6 +8,7 @@ import pytest
 
 import entrenar as en
 from entrenar.cli import main
+from merging import make_family
 from support import chats, tiny_model, write_rows
 
 os.environ["MPLBACKEND"] = "agg"
@@ -56,3 +57,17 @@ def cli(capsys, monkeypatch):
         return SimpleNamespace(out=out, err=err)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def family_folder(tmp_path_factory):
+    return make_family(tmp_path_factory.mktemp("family"))
+
+
+@pytest.fixture
+def family(family_folder, tmp_path, monkeypatch):
+    """Links to some tiny models and adapters, in the working folder. Do not change what they point to."""
+    monkeypatch.chdir(tmp_path)
+    for path in family_folder.iterdir():
+        (tmp_path / path.name).symlink_to(path)
+    return tmp_path

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PathLike', 'Settings', 'atomic', 'remove', 'refuse_to_overwrite', 'write_text', 'to_json', 'write_json', 'open_text',
-           'read_text', 'read_json', 'parse_settings']
+           'read_text', 'read_json', 'parse_settings', 'write_behind']
 
 # %% ../../nbs/00_base/01_files.ipynb #a01bc9d0
 import codecs
@@ -13,10 +13,11 @@ import math
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO, TypeVar
+from typing import Any, BinaryIO, TextIO, TypeVar
 
 import pydantic
 
@@ -160,3 +161,28 @@ def parse_settings(kind: type[Settings], values: Any, place: object) -> Settings
         raise InputError(
             f"{place}: {key} = {brief(fault['input'])} is not supported. {fault['msg']}."
         ) from None
+
+# %% ../../nbs/00_base/01_files.ipynb #b3ceb902
+def write_behind(file: BinaryIO, pieces: Iterable[memoryview]) -> None:
+    "Write the pieces in order. A piece must not change once it is handed over."
+
+    def write(batch: list[memoryview]) -> None:
+        start = file.tell()
+        while batch:
+            file.write(batch.pop(0))
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(file.fileno(), start, file.tell() - start, os.POSIX_FADV_DONTNEED)
+
+    with ThreadPoolExecutor(1) as writer:
+        batch, size, busy = list[memoryview](), 0, writer.submit(int)
+        for piece in pieces:
+            batch.append(piece)
+            if (size := size + piece.nbytes) >= 4 << 20:
+                busy.result()
+                busy = writer.submit(write, batch)
+                if size > 16 << 20:  # too much to hold while more is made
+                    busy.result()
+                batch, size = [], 0
+            del piece
+        busy.result()
+    write(batch)

@@ -9,7 +9,6 @@ __all__ = ['LARGEST_HEADER', 'byte_count', 'Safetensors', 'values_of', 'Promise'
 import json
 import math
 import mmap
-import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..base.errors import InputError, brief
-from ..base.files import PathLike, atomic
+from ..base.files import PathLike, atomic, write_behind
 from ..kernels import BYTES_PER_VALUE, Array, Stored
 
 # %% ../../nbs/06_formats/00_safetensors.ipynb #3f8f7105
@@ -142,10 +141,4 @@ def save_safetensors(path: PathLike, tensors: Mapping[str, Array | Stored | Prom
     text += b" " * (-len(text) % 8)
     with atomic(path) as partial, partial.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        sent = 0
-        for data in (data for name in order for data in _bytes(name, promises[name])):
-            file.write(data)
-            if (end := file.tell()) - sent >= 8 << 20 and hasattr(os, "posix_fadvise"):
-                # This starts the disk on what we have, so it works while we compute and not after.
-                os.posix_fadvise(file.fileno(), sent, end - sent, os.POSIX_FADV_DONTNEED)
-                sent = end
+        write_behind(file, (data for name in order for data in _bytes(name, promises[name])))

@@ -99,11 +99,10 @@ class _Reader:
     def _stream(self, tensor: Array | Stored) -> Stream:
         if not isinstance(tensor, Stored) and tensor.dtype.kind != "f":
             return Stream.of(tensor)
-        rows = tensor if isinstance(tensor, Stored) else Stream.of(tensor)
+        rows = Stored.of(tensor)  # float64 is narrowed here
 
         def take(chosen: Array) -> Array:
-            assert rows.take
-            block = rows.take(chosen).astype(np.float32, copy=False)
+            block = rows.take(chosen)
             self.count += block.size
             if self.count > 1 << 22:
                 self.count = 0
@@ -111,7 +110,7 @@ class _Reader:
                     file.release()
             return block
 
-        return Stream.of_rows(tensor.shape, take, tensor.format if isinstance(tensor, Stored) else "float32")
+        return Stream.of_rows(tensor.shape, take, rows.format)
 
 
 def open_model(source: str, revision: str | None = None) -> Parent:
