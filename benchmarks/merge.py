@@ -60,7 +60,10 @@ def measure(folder, command, recipe):
     os.sync()  # so that nobody waits for another's writes
     started = time.perf_counter()
     with tempfile.TemporaryFile("w+") as log:
-        env = os.environ | {"HF_HUB_OFFLINE": "1"}
+        env = os.environ | {
+            "HF_HUB_OFFLINE": "1",
+            "PYTHONDONTWRITEBYTECODE": "",
+        }  # as an installed package has it
         process = subprocess.Popen(list(map(str, command)), cwd=folder, env=env, stdout=log, stderr=log)
         _, process.returncode, usage = os.wait4(process.pid, 0)
         if process.returncode:

@@ -332,3 +332,21 @@ def test_search_keeps_a_recipe_that_it_cannot_beat(family, monkeypatch):
     monkeypatch.setattr(search, "STEPS", ())
     again = merge_models("fine/mergekit_config.yml", "out", data="val.jsonl", search=True)
     assert made.chosen["t"] != 0.5 and not again.chosen and again.recipe == made.recipe
+
+
+def test_a_stored_copy_of_a_tied_head_may_come_apart(family):
+    for name in "ab":
+        altered(name, f"copied-{name}", **{"lm_head.weight": weights(name)[EMBEDDING]})
+    slices = [{"sources": [{"model": f"copied-{name}", "layer_range": [0, 2]}]} for name in "ab"]
+    merge_models({"merge_method": "passthrough", "slices": slices}, "out")
+    assert config_of("out")["tie_word_embeddings"] is False
+    assert np.array_equal(weights("out")["lm_head.weight"], weights("b")[EMBEDDING])
+
+
+def test_flags_keep_the_tunes_template_and_the_models_stop_tokens(family):
+    shutil.copytree("lora1", "bare", ignore=shutil.ignore_patterns("generation_config.json"))
+    merge_models(["base+bare"], "out")
+    assert config_of("out", "generation_config.json") == config_of("base", "generation_config.json")
+    shutil.copytree("base", "plain", ignore=shutil.ignore_patterns("*.jinja"))
+    merge_models(["a"], "out", method="ties", base="plain", force=True)
+    assert Path("out/chat_template.jinja").read_text() == Path("a/chat_template.jinja").read_text()

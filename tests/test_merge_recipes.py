@@ -77,7 +77,7 @@ def test_other_spellings_read_the_same(tmp_path, saved):
         (SLICED + "      - {model: b, layer_range: [0, 4]}", "exactly 1 model"),
         (SLICED.replace("passthrough", "slerp") + "base_model: b", "not among a slice's sources"),
         ("merge_method: linear\nmodels: [a, b]", "line 2, models.0: 'a' should be keys and values"),
-        ("", "should be keys and values"),
+        ("", "holds no recipe"),
         ("a: " + "[" * 5000, "nested more than"),
         ("#" * 200_000, "over the limit"),
     ],

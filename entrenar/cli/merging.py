@@ -6,7 +6,11 @@
 __all__ = ['merge']
 
 # %% ../../nbs/19_cli/03_merging.ipynb #cfa119f3
+import atexit
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -21,6 +25,17 @@ def _numbers(text: str) -> list[float]:
         return [float(part) for part in text.replace(",", " ").split()]
     except ValueError:
         raise InputError(f"--weights {brief(text)} is not a list of numbers. Write it as 0.7,0.3.") from None
+
+
+@contextmanager
+def _little_collecting() -> Iterator[None]:
+    "Searching numba's modules for garbage, as they load and again at exit, would take a fifth of a small merge's time."
+    atexit.register(gc.freeze)
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _is_recipe(source: str) -> bool:
@@ -70,9 +85,10 @@ def merge(
 
     Example: entrenar merge tuned-a tuned-b --method ties --base original --density 0.5 -o both
     """
-    from entrenar.base.files import to_json
-    from entrenar.merge import merge_models
-    from entrenar.merge.writing import loss_table
+    with _little_collecting():
+        from entrenar.base.files import to_json
+        from entrenar.merge import merge_models
+        from entrenar.merge.writing import loss_table
 
     if any(map(_is_recipe, models)) and len(models) > 1:
         raise InputError("Give one recipe, or only models. The recipe names its own.")

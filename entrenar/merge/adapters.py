@@ -140,7 +140,7 @@ def extracted(model: Parent, base: Parent, rank: int) -> tuple[Adapter, float]:
     model, base = (model.untied(), base.untied()) if causal else (model, base)
     options = {"task_type": "CAUSAL_LM" if causal else None, "fan_in_fan_out": base.is_turned("")}
     result, squares, whole = Adapter("The result", None, None, {}, {}, options), np.zeros(2), set[str]()
-    tensors = {name: Stream(tensor.shape, tensor.blocks) for name, tensor in model.tensors.items()}
+    tensors = model.tensors
     for name in sorted(tensors, key=lambda name: len(tensors[name].shape) == 2):  # biases first
         module, delta = name.rpartition(".")[0], tensors[name] - base.tensors[name]
         is_matrix = (

@@ -51,6 +51,8 @@ def recipe_for(
         sources = [
             s | {"parameters": {"weight": w}} for s, w in zip(sources, usual if weights is None else weights)
         ]
+    if chosen.base != "another" and weights is None and origin in names:
+        sources[names.index(str(origin))].pop("parameters", None)  # a base has no weight
     if chosen.base == "another" and origin not in (None, *names) and "weight" in chosen.each:
         sources.append({"model": origin, "parameters": {"weight": 0}})
     recipe = {
@@ -60,7 +62,7 @@ def recipe_for(
         "parameters": given,
         "out_dtype": dtype,
     }
-    return read_recipe(recipe)
+    return read_recipe(recipe | {"chat_template": "auto"})
 
 # %% ../../nbs/12_merge/10_merging.ipynb #4a722733
 class _Job:
@@ -83,7 +85,9 @@ class _Job:
                 "--rank makes an adapter, which needs a base that has none. Name one with base_model or --base."
             )
         self.vocabulary = self._vocabulary(recipe.tokenizer_source, home)
-        folders = [tokenizer_in(found.folders) for found in self.inputs]
+        self.vocabulary.fallback = None if self.vocabulary.places else self.inputs[0].folders[0]
+        tunes_first = sorted(self.inputs, key=lambda found: found.name == recipe.base_model)
+        folders = [tokenizer_in(found.folders) for found in tunes_first]
         self.vocabulary.template = choose_template(recipe.chat_template, self.vocabulary.folder, folders)
 
     def _vocabulary(self, source: str | None, home: Path) -> Vocabulary:

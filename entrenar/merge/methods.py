@@ -29,7 +29,7 @@ PARAMETERS: dict[str, tuple[float, float] | None] = {
 }  # fmt: skip
 
 
-@dataclass
+@dataclass(slots=True)
 class Input:
     "One model's tensor, and its parameters."
 

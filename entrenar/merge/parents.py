@@ -7,6 +7,7 @@ __all__ = ['HEAD', 'layer_of', 'Parent', 'open_model', 'Adapter', 'open_adapter'
            'base_of', 'as_model']
 
 # %% ../../nbs/12_merge/04_parents.ipynb #9a01d1e6
+import functools
 import os
 import re
 from collections.abc import Iterable
@@ -92,25 +93,27 @@ class Parent:
 class _Reader:
     def __init__(self, paths: Iterable[Path]) -> None:
         self.files, self.count = [Safetensors(path) for path in paths], 0
+        self._rows = functools.lru_cache(4)(lambda i, name: Stored.of(self.files[i][name]))  # narrows float64
 
     def streams(self) -> dict[str, Stream]:
-        return {name: self._stream(tensor) for file in self.files for name, tensor in file.items()}
+        return {name: self._stream(i, name) for i, file in enumerate(self.files) for name in file}
 
-    def _stream(self, tensor: Array | Stored) -> Stream:
+    def _stream(self, i: int, name: str) -> Stream:
+        tensor = self.files[i][name]
         if not isinstance(tensor, Stored) and tensor.dtype.kind != "f":
             return Stream.of(tensor)
-        rows = Stored.of(tensor)  # float64 is narrowed here
+        return Stream.of_rows(
+            tensor.shape, functools.partial(self._take, i, name), self._rows(i, name).format
+        )
 
-        def take(chosen: Array) -> Array:
-            block = rows.take(chosen)
-            self.count += block.size
-            if self.count > 1 << 22:
-                self.count = 0
-                for file in self.files:
-                    file.release()
-            return block
-
-        return Stream.of_rows(tensor.shape, take, rows.format)
+    def _take(self, i: int, name: str, chosen: Array) -> Array:
+        block = self._rows(i, name).take(chosen)
+        self.count += block.size
+        if self.count > 1 << 22:
+            self.count = 0
+            for file in self.files:
+                file.release()
+        return block
 
 
 def open_model(source: str, revision: str | None = None) -> Parent:
@@ -221,7 +224,7 @@ def adapted(model: Parent, adapter: Adapter) -> Parent:
 
 # %% ../../nbs/12_merge/04_parents.ipynb #9e92f5f4
 def _place(text: str, home: Path) -> tuple[str, str | None]:
-    for path in Path(text).expanduser(), home / text:
+    for path in Path(os.path.expanduser(text)), home / text:
         if os.path.exists(path):
             return str(path), None
     name, _, revision = text.rpartition("@") if "@" in text else (text, "", "")

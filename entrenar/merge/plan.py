@@ -141,7 +141,7 @@ def _sliced_config(
     return config | cut | dict.fromkeys(keys, len(origins))
 
 # %% ../../nbs/12_merge/06_plan.ipynb #8377df13
-@dataclass
+@dataclass(slots=True)
 class Step:
     "How one tensor of the result is made."
 
@@ -275,8 +275,6 @@ def planned_model(recipe: Recipe, parents: Mapping[str, Parent], vocabulary: Voc
     formats = [step.format for step in steps.values() if step.format in BYTES_PER_VALUE]
     dtype = formats[0] if len(set(formats)) == 1 else "float32"
     tensors = {name: Stream(step.shape, step.run, step.format) for name, step in steps.items()}
-    if HEAD in steps and any(
-        parent.config.get("tie_word_embeddings") is False for parent in parents.values()
-    ):
+    if HEAD in steps:  # under a config that said tied, it would be lost on loading
         config |= {"tie_word_embeddings": False}
     return Parent("The result", config | {"dtype": dtype, "torch_dtype": dtype}, tensors)

@@ -235,6 +235,8 @@ def read_recipe(source: PathLike | Mapping[str, Any]) -> Recipe:
     if not isinstance(source, Mapping):
         document = Document(read_text(source, LARGEST_FILE), source)
         name, lines, given = str(source), document.lines, document.value
+        if not isinstance(given, dict):
+            raise InputError(f"{source} holds no recipe. It needs at least 'merge_method:' and 'models:'.")
         for key, line in document.duplicates:
             raise InputError(f"{source}, line {line}: {brief(key[-1])} is given twice. Keep one.")
 

@@ -26,7 +26,7 @@ def spans(shape: tuple[int, ...]) -> Iterator[Array]:
     return (np.arange(top, min(top + step, count)) for top in range(0, count, step))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Stream:
     "A tensor as a series of blocks. `format` is how it was stored, or how it will be."
 

@@ -117,7 +117,8 @@ def choose_template(wanted: str | None, folder: Path | None, others: Sequence[Pa
             say(
                 "Warning: the result has no chat template, though a parent has one. To keep it, set chat_template: auto."
             )
-        return found.most_common(1)[0][0] if wanted and found else None
+        commonest = found.most_common(1)[0][0] if wanted and found else None
+        return None if commonest == _template_in(folder) else commonest
     if "{" not in (template := TEMPLATES.get(wanted.strip().lower(), wanted)):
         raise InputError(
             f"chat_template {brief(wanted)} is not supported. Give Jinja text, or one of: auto, {', '.join(TEMPLATES)}."
@@ -137,10 +138,14 @@ class Vocabulary:
     places: dict[str, Array] = field(default_factory=dict)  # empty where no row moves
     config: dict[str, Any] = field(default_factory=dict)  # what changes in the model's config
     grown: tokenizers.Tokenizer | None = None
+    fallback: Path | None = None  # the model's own folder, for settings that an adapter's tokenizer lacks
 
     def write(self, out: Path) -> None:
         names = [*TOKENIZER_FILES, "added_tokens.json", "vocab.txt"]
         stale = [*_VOCABULARIES, "merges.txt", "added_tokens.json"] if self.grown else []
+        for name in "generation_config.json", "preprocessor_config.json", "processor_config.json":
+            if self.fallback and (self.fallback / name).exists():
+                shutil.copyfile(self.fallback / name, out / name)
         for name in names:
             if self.folder and (self.folder / name).exists() and name not in stale:
                 shutil.copyfile(self.folder / name, out / name)

@@ -16,7 +16,7 @@ import numpy as np
 import yaml
 
 from ..base.errors import InputError, brief, printable, say
-from ..base.files import PathLike, atomic, refuse_to_overwrite, write_json, write_text
+from ..base.files import PathLike, atomic, refuse_to_overwrite, write_text
 from ..formats.hub import hub_id
 from ..formats.safetensors import Promise
 from ..formats.weights import write_weights
@@ -119,7 +119,9 @@ def write(
         else:
             promise = _Progress(None).promise
             write_weights(out, {name: promise(name, t) for name, t in result.tensors.items()}, SHARD_BYTES)
-            write_json(out / "config.json", result.config)
+            write_text(
+                out / "config.json", json.dumps(result.config, indent=2) + "\n"
+            )  # it may hold Infinity
         vocabulary.write(out)
         write_text(out / "mergekit_config.yml", recipe.to_yaml())
         write_text(out / "README.md", readme)
