@@ -6,6 +6,7 @@
 __all__ = ['SHARD_BYTES', 'loss_table', 'card', 'check_output', 'write']
 
 # %% ../../nbs/12_merge/09_writing.ipynb #dfba9486
+import json
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
