@@ -167,11 +167,10 @@ def write_behind(file: BinaryIO, pieces: Iterable[memoryview]) -> None:
     "Write the pieces in order. A piece must not change once it is handed over."
 
     def write(batch: list[memoryview]) -> None:
-        start = file.tell()
         while batch:
             file.write(batch.pop(0))
         if hasattr(os, "posix_fadvise"):
-            os.posix_fadvise(file.fileno(), start, file.tell() - start, os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     with ThreadPoolExecutor(1) as writer:
         batch, size, busy = list[memoryview](), 0, writer.submit(int)

@@ -20,15 +20,12 @@ from ..base.errors import InputError
 from ..base.files import PathLike
 from ..data.tokenizer import Tokenizer, load_tokenizer
 from ..data.tokens import TokenDataset
-from ..evaluation import evaluate
 from ..kernels import Array, Stored, encode
 from .methods import METHODS
 from .parents import Adapter, Parent
 from .recipes import Recipe, Slice, value_at
 from .streams import Stream, gather
 from .vocabulary import Vocabulary, difference, tokenizer_in
-from ..models.loading import architecture_of
-from ..models.weights import SavedWeights
 
 # %% ../../nbs/12_merge/08_search.ipynb #8cb59536
 def _stored(tensor: Stream) -> Stored:
@@ -49,6 +46,8 @@ class Judge:
     "Measures models on some held-out files."
 
     def __init__(self, files: Sequence[PathLike], vocabulary: Vocabulary, model: Parent) -> None:
+        from entrenar.models.loading import architecture_of
+
         try:
             architecture_of(model.config, model.name)
         except InputError as error:
@@ -67,6 +66,10 @@ class Judge:
 
     def losses(self, model: Parent) -> dict[str, float]:
         "The loss on each file."
+        from entrenar.evaluation import evaluate
+        from entrenar.models.loading import architecture_of
+        from entrenar.models.weights import SavedWeights
+
         datasets, own, words = self.datasets, tokenizer_in(model.folders), self.vocabulary
         if words.places and own and words.folder and (words.grown or difference(own, words.folder)):
             datasets = self._read(load_tokenizer(own), model.config["vocab_size"])

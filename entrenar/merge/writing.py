@@ -24,7 +24,7 @@ from ..formats.weights import write_weights
 from ..kernels import BYTES_PER_VALUE, Array, Stored, encode
 from ..lora import peft
 from .adapters import write_adapter
-from .parents import Adapter, Parent
+from .parents import Adapter, Parent, layer_of
 from .recipes import Recipe
 from .streams import Stream
 from .vocabulary import Vocabulary
@@ -119,7 +119,9 @@ def write(
             write_adapter(result, out, _Progress(recipe.out_dtype or recipe.dtype).promise)
         else:
             promise = _Progress(None).promise
-            write_weights(out, {name: promise(name, t) for name, t in result.tensors.items()}, SHARD_BYTES)
+            # Layers first: the disk then has work to do while a method measures the large embedding.
+            order = sorted(result.tensors, key=lambda name: not layer_of(name))
+            write_weights(out, {name: promise(name, result.tensors[name]) for name in order}, SHARD_BYTES)
             write_text(
                 out / "config.json", json.dumps(result.config, indent=2) + "\n"
             )  # it may hold Infinity
