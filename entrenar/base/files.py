@@ -173,7 +173,7 @@ def write_behind(file: BinaryIO, pieces: Iterable[memoryview]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     with ThreadPoolExecutor(1) as writer:
-        batch, size, busy = list[memoryview](), 0, writer.submit(int)
+        batch, size, busy = list[memoryview](), 0, writer.submit(write, [])
         for piece in pieces:
             batch.append(piece)
             if (size := size + piece.nbytes) >= 4 << 20:

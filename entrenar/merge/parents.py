@@ -15,8 +15,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..base.errors import InputError, brief
 from ..base.files import PathLike, read_json
 from ..formats.hub import TOKENIZER_FILES, download, hub_id, locate

@@ -72,8 +72,10 @@ def aligned(tensors: Sequence[Stream], places: Sequence[Array], base: int | None
         return take(np.maximum(rows, 0)) * (rows >= 0)[:, None]
 
     def borrowed(tokens: Array) -> Array:
-        holders = np.sum([place[tokens] >= 0 for place in places], 0, np.float32)[:, None]
-        mean = np.sum([own(i, tokens) for i in range(len(tensors))], 0) / np.maximum(holders, 1)
+        holders: Any = np.sum([place[tokens] >= 0 for place in places], 0, np.float32)
+        mean: Array = np.sum([own(i, tokens) for i in range(len(tensors))], 0) / np.maximum(
+            holders[:, None], 1
+        )
         return mean if base is None else np.where(places[base][tokens, None] >= 0, own(base, tokens), mean)
 
     def filled(i: int, tokens: Array) -> Array:
