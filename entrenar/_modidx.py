@@ -1112,6 +1112,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'entrenar.merge.merging._Job': ('12_merge/merging.html#_job', 'entrenar/merge/merging.py'),
                                         'entrenar.merge.merging._Job.__init__': ( '12_merge/merging.html#_job.__init__',
                                                                                   'entrenar/merge/merging.py'),
+                                        'entrenar.merge.merging._Job._build': ( '12_merge/merging.html#_job._build',
+                                                                                'entrenar/merge/merging.py'),
                                         'entrenar.merge.merging._Job._vocabulary': ( '12_merge/merging.html#_job._vocabulary',
                                                                                      'entrenar/merge/merging.py'),
                                         'entrenar.merge.merging._Job.build': ( '12_merge/merging.html#_job.build',

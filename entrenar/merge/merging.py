@@ -68,6 +68,7 @@ def recipe_for(
 class _Job:
     def __init__(self, recipe: Recipe, home: Path, rank: int | None, seed: int) -> None:
         self.rank, self.seed = rank, seed
+        self._last: tuple[Recipe, tuple[Parent | Adapter, float | None]] | None = None
         if METHODS[recipe.merge_method].base != "origin" or recipe.base_model or recipe.slices:
             check_counts(recipe)  # before any download
         self.opened = {name: open_reference(name, home) for name in recipe.references()}
@@ -109,6 +110,11 @@ class _Job:
 
     def build(self, recipe: Recipe) -> tuple[Parent | Adapter, float | None]:
         "The result and, for an adapter, the share of the update that it keeps."
+        if self._last is None or self._last[0] != recipe:  # an SVD is too slow to repeat for writing
+            self._last = recipe, self._build(recipe)
+        return self._last[1]
+
+    def _build(self, recipe: Recipe) -> tuple[Parent | Adapter, float | None]:
         if self.adapters:
             return merged_adapter(recipe, self.adapters, self.rank, self.seed)
         model = planned_model(recipe, self.parents, self.vocabulary, self.seed)
