@@ -22,6 +22,9 @@ test-peers: .venv-peers/.with-peers .tools/llama ## Compare with PyTorch, transf
 bench: .venv-peers/.with-peers .tools/llama ## Time us beside the peers, against the targets in settings.ini
 	$(PEERS)/python benchmarks/lora.py
 	$(PEERS)/python benchmarks/quant.py
+	$(PEERS)/python benchmarks/merge.py
+	$(if $(BANKING77),$(PEERS)/python benchmarks/classify.py $(BANKING77))
+	$(if $(GSM8K),$(PEERS)/python benchmarks/distill.py $(GSM8K))
 
 lab: .venv/.with-dev .venv/.with-lab ## Open the notebooks in Jupyter
 	$(BIN)/jupyter lab nbs

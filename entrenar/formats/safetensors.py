@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..base.errors import InputError, brief
-from ..base.files import PathLike, atomic
+from ..base.files import PathLike, atomic, write_behind
 from ..kernels import BYTES_PER_VALUE, Array, Stored
 
 # %% ../../nbs/06_formats/00_safetensors.ipynb #3f8f7105
@@ -85,6 +85,11 @@ class Safetensors(Mapping[str, Array | Stored]):
     def __len__(self) -> int:
         return len(self._entries)
 
+    def release(self) -> None:
+        "Stop counting the pages read so far as our memory. The views stay valid."
+        if hasattr(mmap, "MADV_DONTNEED"):
+            self._map.madvise(mmap.MADV_DONTNEED)
+
 
 def values_of(tensor: Array | Stored) -> Array:
     "A writable copy of a tensor, with 16-bit floats widened to float32."
@@ -96,7 +101,7 @@ class Promise(NamedTuple):
 
     format: str
     shape: tuple[int, ...]
-    make: Callable[[], Array | Stored]
+    make: Callable[[], Array | Stored | Iterator[Array | Stored]]  # whole, or a few rows at a time
 
 
 def promise(tensor: Array | Stored | Promise) -> Promise:
@@ -106,6 +111,18 @@ def promise(tensor: Array | Stored | Promise) -> Promise:
     return Promise(
         tensor.format if isinstance(tensor, Stored) else tensor.dtype.name, tensor.shape, lambda: tensor
     )
+
+
+def _bytes(name: str, promised: Promise) -> Iterator[memoryview]:
+    made, count = promised.make(), 0
+    for piece in made if isinstance(made, Iterator) else [made]:
+        format, shape, _ = promise(piece)
+        if format != promised.format or (piece is made and shape != promised.shape):
+            raise ValueError(f"{name} was promised as {promised[:2]} and made as {format, shape}.")
+        count += math.prod(shape)
+        yield np.ascontiguousarray(piece.data if isinstance(piece, Stored) else piece).data
+    if count != math.prod(promised.shape):
+        raise ValueError(f"{name} was promised as {promised[:2]} and made with {count} values.")
 
 
 def save_safetensors(path: PathLike, tensors: Mapping[str, Array | Stored | Promise]) -> None:
@@ -124,10 +141,4 @@ def save_safetensors(path: PathLike, tensors: Mapping[str, Array | Stored | Prom
     text += b" " * (-len(text) % 8)
     with atomic(path) as partial, partial.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        for name in order:
-            tensor = promises[name].make()
-            if promise(tensor)[:2] != promises[name][:2]:
-                raise ValueError(
-                    f"{name} was promised as {promises[name][:2]} and made as {promise(tensor)[:2]}."
-                )
-            file.write(np.ascontiguousarray(tensor.data if isinstance(tensor, Stored) else tensor).data)
+        write_behind(file, (data for name in order for data in _bytes(name, promises[name])))
