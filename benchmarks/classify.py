@@ -20,16 +20,29 @@ def main(data):
         folder, data = Path(name), Path(data).resolve()
         manifest = {
             "model": {"source": MODEL},
-            "data": {"train": str(data / "train.csv"), "test": str(data / "test.csv"), "loader": {"batch_size": 32}},
+            "data": {
+                "train": str(data / "train.csv"),
+                "test": str(data / "test.csv"),
+                "loader": {"batch_size": 32},
+            },
             "optimizer": {"lr": 3e-4},
             "scheduler": {"name": "linear", "warmup": {"ratio": 0.1}},
             "training": {"epochs": 4, "gradient": {"clip_norm": 1.0}},
             "output": {"dir": "run"},
         }
         (folder / "train.yaml").write_text(json.dumps(manifest))
-        peer = [sys.executable, HERE / "classify_peer.py", MODEL, data / "train.csv", PEER_STEPS, folder / "peer"]
+        peer = [
+            sys.executable,
+            HERE / "classify_peer.py",
+            MODEL,
+            data / "train.csv",
+            PEER_STEPS,
+            folder / "peer",
+        ]
         before = measure(peer, folder / "peer", REUSE_PAGES)
-        ours = measure([Path(sys.executable).with_name("entrenar"), "train", folder / "train.yaml"], folder / "run", {})
+        ours = measure(
+            [Path(sys.executable).with_name("entrenar"), "train", folder / "train.yaml"], folder / "run", {}
+        )
         after = measure(peer, folder / "peer", REUSE_PAGES)
         summary = json.loads((folder / "run/summary.json").read_text())
     steps, peers = fmean(ours["seconds"]), [fmean(each["seconds"]) for each in (before, after)]
@@ -39,7 +52,11 @@ def main(data):
     }  # fmt: skip
     (HERE / "results/classify.json").write_text(text := json.dumps(results, indent=1) + "\n")
     (targets := configparser.ConfigParser()).read(HERE.parent / "settings.ini")
-    missed = [key for key, least in targets["benchmark.classify"].items() if results[key.removesuffix("_at_least")] < float(least)]
+    missed = [
+        key
+        for key, least in targets["benchmark.classify"].items()
+        if results[key.removesuffix("_at_least")] < float(least)
+    ]
     print(text, "MISSED:" if missed else "All targets met.", *missed)
     sys.exit(bool(missed))
 

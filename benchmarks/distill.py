@@ -25,7 +25,13 @@ def main(data):
         """Held-out loss, and the KL divergence from the teacher over its 64 likeliest tokens and the rest."""
         divergence = en.distill.Distiller(model, opinions, temperature=1.0, alpha=1.0)
         with en.no_grad():
-            totals = np.sum([(divergence.loss(b)[0].item(), model.loss(b)[0].item(), len(b.labels)) for b in Loader(held_out)], 0)
+            totals = np.sum(
+                [
+                    (divergence.loss(b)[0].item(), model.loss(b)[0].item(), len(b.labels))
+                    for b in Loader(held_out)
+                ],
+                0,
+            )
         return {"kl": totals[0] / totals[2], "loss": totals[1] / totals[2]}
 
     with tempfile.TemporaryDirectory() as name:
@@ -40,7 +46,9 @@ def main(data):
         }  # fmt: skip
         taught = {"distillation": {"teacher": TEACHER, "top_k": 64, "temperature": 1.0, "alpha": 0.5}}
         for name, extra in {"alone": {}, "taught": taught}.items():
-            results[name] = score(en.load_model(en.train(manifest | extra | {"output": {"dir": folder / name}})))
+            results[name] = score(
+                en.load_model(en.train(manifest | extra | {"output": {"dir": folder / name}}))
+            )
     (Path(__file__).parent / "results/distill.json").write_text(text := json.dumps(results, indent=1) + "\n")
     print(text)
 

@@ -92,10 +92,12 @@ def test_fused_linear_with_lora(tokens, inputs, outputs, rank, shared):
 @given(sizes, sizes)
 def test_fused_norms_and_activations(tokens, width):
     x, y, w = normal(1, (tokens, width), (tokens, width), width)
+    assert_same_op(lambda x, w: fused.norm(x, w, 0.01), lambda x, w: F.rms_norm(x, width, w, 0.01), [x, w])
     assert_same_op(
-        lambda x, w: fused.norm(x, w, 0.01), lambda x, w: F.rms_norm(x, width, w, 0.01), [x, w]
+        lambda x, w, b: fused.norm(x, w, 0.01, True, b),
+        lambda x, w, b: F.layer_norm(x, width, w, b, 0.01),
+        [x + 3, w, y[0]],
     )
-    assert_same_op(lambda x, w, b: fused.norm(x, w, 0.01, True, b), lambda x, w, b: F.layer_norm(x, width, w, b, 0.01), [x + 3, w, y[0]])
     for name, plain in {"silu": F.silu, "gelu": F.gelu, "gelu_tanh": lambda x: F.gelu(x, "tanh")}.items():
         assert_same_op(partial(fused.activate, name), plain, [2 * x])
         assert_same_op(partial(fused.activate, name), lambda a, b, plain=plain: plain(a) * b, [30 * x, y])

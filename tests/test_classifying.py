@@ -31,8 +31,13 @@ def frame(tmp_path, monkeypatch):
     save_encoder("bert", "base")
     rng = np.random.default_rng(0)
     animals = rng.choice(["cat", "dog", "<b>bird"], 90)
-    texts = [" ".join([*rng.choice(WORDS[6:], rng.integers(1, 3)), *[animal[-4:].strip(">")] * 4]) for animal in animals]
-    frame = pandas.DataFrame({"Text": texts, "animal": animals, "legs": np.where(animals == "<b>bird", 200.5, 400)})
+    texts = [
+        " ".join([*rng.choice(WORDS[6:], rng.integers(1, 3)), *[animal[-4:].strip(">")] * 4])
+        for animal in animals
+    ]
+    frame = pandas.DataFrame(
+        {"Text": texts, "animal": animals, "legs": np.where(animals == "<b>bird", 200.5, 400)}
+    )
     frame.to_csv("rows.csv", index=False)
     return frame
 
@@ -46,7 +51,9 @@ def train(*settings, **options):
     return en.train(manifest, settings, force=True, **options)
 
 
-@pytest.mark.parametrize("kind, settings", [("bert", []), ("roberta", []), ("distilbert", ["lora={use_dora: true}"])])
+@pytest.mark.parametrize(
+    "kind, settings", [("bert", []), ("roberta", []), ("distilbert", ["lora={use_dora: true}"])]
+)
 def test_from_a_csv_file_to_predictions(kind, settings, frame, cli):
     save_encoder(kind, kind)
     run = train(f"model.source={kind}", *settings)
@@ -70,17 +77,28 @@ def test_regression_is_in_the_targets_units(frame):
 
 def test_a_head_is_kept_if_it_knows_the_classes(frame, capsys):
     train().path.rename("first")
-    frame.assign(animal=frame.animal.map({"<b>bird": 0, "cat": 1, "dog": 2})).to_csv("numbered.csv", index=False)
+    frame.assign(animal=frame.animal.map({"<b>bird": 0, "cat": 1, "dog": 2})).to_csv(
+        "numbered.csv", index=False
+    )
     for rows in "rows.csv", "numbered.csv":
-        assert train("model.source=first", f"data.source={rows}", "training.max_steps=1").steps[0]["loss"] < 0.1
+        assert (
+            train("model.source=first", f"data.source={rows}", "training.max_steps=1").steps[0]["loss"] < 0.1
+        )
     frame.replace("cat", "cow").to_csv("rows.csv", index=False)
-    assert "cow" in en.load_model(train("model.source=first", "training.max_steps=1")).features.target.vocabulary
+    assert (
+        "cow" in en.load_model(train("model.source=first", "training.max_steps=1")).features.target.vocabulary
+    )
     assert "gets a new one" in capsys.readouterr().err
 
 
 def test_an_adapter_can_be_trained_further(frame):
     train("lora={}").path.rename("first")
     assert train("lora.init_from=first", "training.max_steps=1").steps[0]["loss"] < 0.2
+
+
+def test_merging_a_classifiers_adapter_is_refused(frame, cli):
+    train("lora={}", "training.max_steps=1")
+    assert "is a classifier's adapter" in cli("merge", "run", "run", "-o", "out", status=2).err
 
 
 def test_dropout_does_not_depend_on_micro_batches(frame):
@@ -95,7 +113,9 @@ def test_dropout_does_not_depend_on_micro_batches(frame):
 def test_a_long_text_keeps_its_closing_token(frame, capsys):
     model = en.load_model(train("data.max_length=4", "training.max_steps=1"))
     table = en.data.tables.Table(en.data.reading.read_rows("rows.csv"), "rows")
-    assert {(len(ids), ids[-1]) for ids in model.features.dataset([table]).ids} == {(4, model.tokenizer.eos_id)}
+    assert {(len(ids), ids[-1]) for ids in model.features.dataset([table]).ids} == {
+        (4, model.tokenizer.eos_id)
+    }
     assert "texts were cut at 4 tokens" in capsys.readouterr().err
 
 

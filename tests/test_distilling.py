@@ -3,15 +3,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from test_resume import outcome, stopped, unbroken
 
 import entrenar as en
 from entrenar import InputError, distill
 from entrenar.data.tokenizer import train_tokenizer
 from entrenar.distill import caching
-from entrenar.models.loading import ARCHITECTURES
-from families import DECODERS
 from support import chats, tiny_model, tiny_tokenizer, write_rows
-from test_resume import outcome, stopped, unbroken
 
 TAUGHT = "distillation.teacher.source=teacher"
 
@@ -31,7 +29,9 @@ def test_alpha_0_is_plain_training_and_validation_is_always_plain(job):
     np.testing.assert_allclose(losses(job, TAUGHT, "distillation.alpha=0"), losses(job), rtol=1e-5)
     run = en.train(job, [TAUGHT], force=True)
     held_out = en.data.TokenDataset("val.jsonl", tiny_tokenizer())
-    assert run.summary["final"]["val_loss"] == pytest.approx(en.evaluation.evaluate(en.load_model(run), held_out)["loss"])
+    assert run.summary["final"]["val_loss"] == pytest.approx(
+        en.evaluation.evaluate(en.load_model(run), held_out)["loss"]
+    )
 
 
 def test_a_cache_of_every_token_is_the_live_teacher(job):
@@ -68,7 +68,11 @@ def test_the_teacher_reads_each_row_once_and_goes_on_after_a_stop(job, monkeypat
 def test_a_cached_teacher_is_gone_when_training_starts(job):
     class Census(en.training.Callback):
         def on_start(self, trainer):
-            self.alive = [x for x in gc.get_objects() if type(x) is en.models.Llama and x.source == str(job.parent / "teacher")]
+            self.alive = [
+                x
+                for x in gc.get_objects()
+                if type(x) is en.models.Llama and x.source == str(job.parent / "teacher")
+            ]
 
     for settings, count in ([], 1), (["distillation.top_k=5"], 0):
         gc.collect()
@@ -93,18 +97,13 @@ def test_another_token_map_of_the_same_size_is_refused():
 
 def test_a_table_model_can_teach(tmp_path):
     write_rows("rows.jsonl", [{"x": x, "label": "b" if x > 0 else "a"} for x in np.linspace(-1, 1, 64)])
-    manifest = {"model": {"architecture": {"type": "sequential"}}, "data": {"train": "rows.jsonl"}, "training": {"epochs": 9}}
+    manifest = {
+        "model": {"architecture": {"type": "sequential"}},
+        "data": {"train": "rows.jsonl"},
+        "training": {"epochs": 9},
+    }
     en.train(manifest | {"output": {"dir": "large"}})
-    run = en.train(manifest, ["distillation={teacher: large, alpha: 1, layers: true}", "model.architecture.layers=20"])
+    run = en.train(
+        manifest, ["distillation={teacher: large, alpha: 1, layers: true}", "model.architecture.layers=20"]
+    )
     assert en.load_model(run).predict([{"x": -0.7}, {"x": 0.7}]) == ["a", "b"]
-
-
-@pytest.mark.parametrize("kind", DECODERS)
-def test_every_family_trains_teaches_generates_and_exports(kind, job, cli):
-    model = ARCHITECTURES[kind](DECODERS[kind])
-    model.tokenizer = tiny_tokenizer()
-    en.export.save_model(model, "base")
-    lora = "lora={rank: 2, dropout: 0.1, use_dora: true, target_modules: [all-linear, lm_head]}"
-    run = en.train(job, ["model.source=base", lora, "training.epochs=2", "output.gguf=f32", "distillation={teacher: base, alpha: 0.1}"])
-    assert run.validations[-1]["val_loss"] < run.validations[0]["val_loss"]
-    assert cli("generate", "run", "cat", "--max-tokens", 3).out == cli("generate", "run/model.gguf", "cat", "--max-tokens", 3).out

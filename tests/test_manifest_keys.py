@@ -92,11 +92,10 @@ CASES = {
     FOLDS: """training.validation.cross_validation.folds=3; training.validation.cross_validation.stratified=true;
         training.validation.cross_validation.shuffle=false""",
     f"{TABLE}; data={{train: pairs.jsonl, input_column: q, output_column: a}}": "model.architecture.type=transformer",
-    NEW: "; ".join(
-        f"model.architecture.{setting}"
-        for setting in """hidden_size=32 intermediate_size=9 num_hidden_layers=2 num_attention_heads=2 num_key_value_heads=1
-        max_position_embeddings=64 vocab_size=280 tie_word_embeddings=false rms_norm_eps=0.1 rope_theta=5""".split()  # noqa: SIM905
-    ),
+    NEW: """model.architecture.hidden_size=32; model.architecture.intermediate_size=9; model.architecture.num_hidden_layers=2;
+        model.architecture.num_attention_heads=2; model.architecture.num_key_value_heads=1; model.architecture.vocab_size=280;
+        model.architecture.max_position_embeddings=64; model.architecture.tie_word_embeddings=false;
+        model.architecture.rms_norm_eps=0.1; model.architecture.rope_theta=5""",
 }
 # These have one value that runs here, depend on the clock, or belong to a feature with tests of its own.
 ELSEWHERE = r"entrenar|model\.device|training\.(duration|deterministic|benchmark)"

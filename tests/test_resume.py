@@ -126,7 +126,7 @@ def test_a_disk_that_fills_at_any_write(job, monkeypatch):
     expected = unbroken(job, settings)
     for room in itertools.count():
 
-        def sync(_, writes=iter(range(room))):  # noqa: B008
+        def sync(_, writes=iter(range(room))):
             if next(writes, None) is None:
                 raise OSError(errno.ENOSPC, "No space left on device")
 

@@ -111,6 +111,8 @@ def _marks(tokenizer: Tokenizer) -> dict[str, Any]:
 def to_gguf(tokenizer: Tokenizer, rows: int) -> dict[str, Any]:
     "A tokenizer as GGUF metadata, for a model with this many rows in its embedding. Spare rows get unused tokens."
     names = {i: token for token, i in tokenizer.backend.get_vocab().items()}
+    if names.get(rows) == "<image_soft_token>":  # Gemma 3's text models list it, and have no row for it
+        del names[rows]
     if beyond := sorted(i for i in names if i >= rows):
         raise InputError(
             f"Token {beyond[0]} ({brief(names[beyond[0]])}) is beyond the model's {rows} embedding rows. Use the model's own tokenizer."
@@ -119,7 +121,8 @@ def to_gguf(tokenizer: Tokenizer, rows: int) -> dict[str, Any]:
     found = _algorithm(tokenizer, tokens) | _marks(tokenizer)
     kinds = [NORMAL if i in names else UNUSED for i in range(rows)]
     for i, token in tokenizer.backend.get_added_tokens_decoder().items():
-        kinds[i] = CONTROL if token.special else USER_DEFINED
+        if i in names:
+            kinds[i] = CONTROL if token.special else USER_DEFINED
     if found["model"] == "llama":
         kinds = [
             BYTE if re.fullmatch("<0x[0-9A-F]{2}>", token) else kind for token, kind in zip(tokens, kinds)

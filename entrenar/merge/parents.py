@@ -188,7 +188,11 @@ def open_adapter(source: str, revision: str | None = None) -> Adapter:
         updates[f"{path}.weight"] = (scale * b.whole(), a.whole())
     for stray in (n for n in tensors if ".lora_" in n):
         raise InputError(
-            f"{source}: {brief(stray, 100)} is not supported. Merge this adapter with PEFT instead."
+            f"{source}: {brief(stray, 100)} is not supported. Fold it in with `entrenar export`, and merge the result."
+        )
+    if read_json(folder / peft.CONFIG).get("task_type") == "SEQ_CLS":
+        raise InputError(
+            f"{source} is a classifier's adapter. Fold it in with `entrenar export`, and merge the result."
         )
     whole = {n.replace(".base_layer.", "."): t for n, t in tensors.items()}
     options = {

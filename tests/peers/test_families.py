@@ -34,7 +34,9 @@ def assert_same_gradients(ours, reference, turned=()):
     floor = 1e-3 * max(p.grad.abs().max().item() for p in reference.values() if p.grad is not None)
     for name, parameter in ours.items():
         expected = reference[name].grad.T if name.endswith(turned) else reference[name].grad
-        np.testing.assert_allclose(parameter.grad, expected, 0, 2e-3 * max(floor, expected.abs().max()), err_msg=name)
+        np.testing.assert_allclose(
+            parameter.grad, expected, 0, 2e-3 * max(floor, expected.abs().max()), err_msg=name
+        )
 
 
 def backward_both(model, reference, ids=IDS[:, :60]):
@@ -57,7 +59,9 @@ def test_logits_gradients_generation_and_export(kind, tmp_path):
     en.export.export_model(disturb(model), tmp_path / "out")
     assert_same_logits(model, theirs(tmp_path / "out"))
 
-    (tmp_path / "base/config.json").write_text(json.dumps(DECODERS[kind] | {"model_type": kind}))  # as version 4 wrote it
+    (tmp_path / "base/config.json").write_text(
+        json.dumps(DECODERS[kind] | {"model_type": kind})
+    )  # as version 4 wrote it
     assert_same_logits(en.load_model(tmp_path / "base"), reference)
 
 
@@ -69,7 +73,9 @@ def test_llama_cpp_runs_every_family(kind, tmp_path):
     model = disturb(en.lora.apply(en.load_model(tmp_path / "base"), rank=3))
     model.tokenizer = tiny_tokenizer()
     en.export.export_model(model, tmp_path / "model.gguf", "f32")
-    ids, logits = llama_cpp.last_logits(tmp_path / "model.gguf", text := "the red cat sleeps here, and 12 dogs sing. " * 3)
+    ids, logits = llama_cpp.last_logits(
+        tmp_path / "model.gguf", text := "the red cat sleeps here, and 12 dogs sing. " * 3
+    )
     assert ids == model.tokenizer.encode(text) and len(ids) > 50
     assert_close(logits, model([ids]).numpy()[0, -1], 5e-3)  # ggml looks GELU up in a 16-bit table
 
@@ -98,7 +104,15 @@ OUTER = ["embed_tokens", "lm_head", "v_proj"]
 @pytest.mark.parametrize(
     "kind, options",
     [
-        ("qwen2", {"target_modules": "all-linear", "use_dora": True, "use_rslora": True, "rank_pattern": {"q_proj": 5}}),
+        (
+            "qwen2",
+            {
+                "target_modules": "all-linear",
+                "use_dora": True,
+                "use_rslora": True,
+                "rank_pattern": {"q_proj": 5},
+            },
+        ),
         ("qwen3", {"target_modules": OUTER}),
         ("qwen3", {"target_modules": ["embed_tokens"]}),
         ("mistral", {"target_modules": OUTER, "use_dora": True}),
@@ -109,7 +123,9 @@ OUTER = ["embed_tokens", "lm_head", "v_proj"]
 )
 def test_adapters_of_every_kind(kind, options, tmp_path):
     saved(kind, DECODERS[kind], base := tmp_path / "base")
-    reference = peft.get_peft_model(theirs(base), peft.LoraConfig(r=3, lora_alpha=2, task_type="CAUSAL_LM", **options))
+    reference = peft.get_peft_model(
+        theirs(base), peft.LoraConfig(r=3, lora_alpha=2, task_type="CAUSAL_LM", **options)
+    )
     randomize(reference).save_pretrained(tmp_path / "theirs")
     assert_same_logits(model := en.load_model(base, tmp_path / "theirs"), reference, IDS[:, :40])
     backward_both(model, reference)
@@ -126,7 +142,10 @@ def test_adapters_of_every_kind(kind, options, tmp_path):
 
 def padded(rows):
     ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True, padding_value=1)
-    return {"input_ids": ids, "attention_mask": (torch.arange(ids.shape[1]) < torch.tensor([[len(r)] for r in rows])).long()}
+    return {
+        "input_ids": ids,
+        "attention_mask": (torch.arange(ids.shape[1]) < torch.tensor([[len(r)] for r in rows])).long(),
+    }
 
 
 def assert_same_classes(model, reference, rows=TEXTS):
@@ -150,18 +169,27 @@ def test_encoders_logits_and_gradients(kind, labels, tmp_path):
 def test_a_classifiers_adapter_travels_both_ways(kind, tmp_path):
     saved(kind, ENCODERS[kind], base := tmp_path / "base", transformers.AutoModel)
     start = AutoModelForSequenceClassification.from_pretrained(base, num_labels=5)
-    reference = peft.get_peft_model(start, peft.LoraConfig(r=3, task_type="SEQ_CLS", target_modules="all-linear"))
+    reference = peft.get_peft_model(
+        start, peft.LoraConfig(r=3, task_type="SEQ_CLS", target_modules="all-linear")
+    )
     randomize(reference).save_pretrained(tmp_path / "theirs")
     assert_same_classes(en.load_model(base, tmp_path / "theirs"), reference)
 
-    en.lora.save(model := disturb(en.lora.apply(en.load_model(base).with_head(list("abcde")))).eval(), tmp_path / "ours")
+    en.lora.save(
+        model := disturb(en.lora.apply(en.load_model(base).with_head(list("abcde")))).eval(),
+        tmp_path / "ours",
+    )
     start = AutoModelForSequenceClassification.from_pretrained(base, num_labels=5)
     assert_same_classes(model, peft.PeftModel.from_pretrained(start, tmp_path / "ours"))
 
 
 @pytest.mark.parametrize("settings", [[], ["lora={rank: 4}"]], ids=["full", "lora"])
 def test_transformers_loads_a_real_trained_classifier(settings, tmp_path, cli):
-    rows = [{"text": f"My {thing} is {how}!", "label": thing} for thing in ("card", "loan", "PIN") for how in ("lost", "é" * 9)]
+    rows = [
+        {"text": f"My {thing} is {how}!", "label": thing}
+        for thing in ("card", "loan", "PIN")
+        for how in ("lost", "é" * 9)
+    ]
     manifest = {
         "model": {"source": "sentence-transformers/all-MiniLM-L6-v2"}, "output": {"dir": tmp_path / "run"},
         "data": {"train": write_rows(tmp_path / "rows.jsonl", rows)}, "optimizer": {"lr": 1e-3}, "training": {"epochs": 3},
@@ -170,42 +198,63 @@ def test_transformers_loads_a_real_trained_classifier(settings, tmp_path, cli):
     cli("export", tmp_path / "run", "-o", tmp_path / "out")
     classify = transformers.pipeline("text-classification", str(tmp_path / "out"))
     assert [answer["label"] for answer in classify([row["text"] for row in rows])] == model.predict(rows)
-    assert_same_classes(model, classify.model, AutoTokenizer.from_pretrained(tmp_path / "out")(["Where is my card?"]).input_ids)
+    assert_same_classes(
+        model,
+        classify.model,
+        AutoTokenizer.from_pretrained(tmp_path / "out")(["Where is my card?"]).input_ids,
+    )
 
 
 @pytest.mark.parametrize("top_k, matching", [(None, None), (9, None), (None, "mse"), (None, "cosine")])
 def test_distillation_loss_and_gradients(top_k, matching, tmp_path):
     """The models pad their logits to 307, 320 and 311, past the tokenizer's end."""
-    shapes = [{}, {"vocab_size": 320, "hidden_size": 48, "num_hidden_layers": 5}, {"vocab_size": 311}][: 2 if matching else 3]
+    shapes = [{}, {"vocab_size": 320, "hidden_size": 48, "num_hidden_layers": 5}, {"vocab_size": 311}][
+        : 2 if matching else 3
+    ]
     references = [saved("llama", TINY | shape, tmp_path / str(i)) for i, shape in enumerate(shapes)]
     student, *models = (en.load_model(tmp_path / str(i)) for i in range(len(shapes)))
     for model in student.requires_grad_(), *models:
         model.tokenizer = tiny_tokenizer()
     width, weights, temperature, alpha = len(student.tokenizer), [3, 1][: len(models)], 1.7, 0.6
     ids = IDS[:, :30] % width
-    dataset = TokenDataset([{"input_ids": row, "labels": [-100] * 11 + row[11:]} for row in ids.tolist()], None)
+    dataset = TokenDataset(
+        [{"input_ids": row, "labels": [-100] * 11 + row[11:]} for row in ids.tolist()], None
+    )
     teachers = [en.distill.Teacher(model, weight) for model, weight in zip(models, weights)]
     if top_k:
-        teachers = [en.distill.cached(t, student, dataset, top_k, temperature, folder=tmp_path) for t in teachers]
+        teachers = [
+            en.distill.cached(t, student, dataset, top_k, temperature, folder=tmp_path) for t in teachers
+        ]
     layers = matching and en.distill.LayerMatch([(0, 1), (1, 3)], matching, 0.3, progressive=False)
-    total, count = en.distill.Distiller(student, teachers, temperature, alpha, layers).loss(dataset.batch(np.array([1, 0])))
+    total, count = en.distill.Distiller(student, teachers, temperature, alpha, layers).loss(
+        dataset.batch(np.array([1, 0]))
+    )
     (total / count).backward()
 
     states = [[], []]
     for kept, reference in zip(states, references):
         for layer in reference.model.layers:
             layer.register_forward_hook(lambda _, __, out, kept=kept: kept.append(out[:, 10:-1]))
-    logits, *taught = (reference(torch.tensor(ids)).logits[:, 10:-1].flatten(0, 1) for reference in references)
+    logits, *taught = (
+        reference(torch.tensor(ids)).logits[:, 10:-1].flatten(0, 1) for reference in references
+    )
     loss = (1 - alpha) * F.cross_entropy(logits, torch.tensor(ids[:, 11:]).flatten())
     for weight, other in zip(weights, taught):
         p, q = (F.softmax(x[:, :width] / temperature, 1) for x in (logits, other.detach()))
         if top_k:
-            p, q = (torch.cat([x, 1 - x.sum(1, True)], 1) for x in (x.gather(1, q.topk(top_k).indices) for x in (p, q)))
-        loss = loss + alpha * temperature**2 * weight / sum(weights) * F.kl_div(p.log(), q, reduction="batchmean")
+            p, q = (
+                torch.cat([x, 1 - x.sum(1, True)], 1)
+                for x in (x.gather(1, q.topk(top_k).indices) for x in (p, q))
+            )
+        loss = loss + alpha * temperature**2 * weight / sum(weights) * F.kl_div(
+            p.log(), q, reduction="batchmean"
+        )
     projections = [torch.tensor(p.data, requires_grad=True) for p in (layers.parameters() if layers else [])]
     for (s, t), projection in zip([(0, 1), (1, 3)], projections):
         ours, target = states[0][s] @ projection.T, states[1][t].detach()
-        loss = loss + 0.3 / 2 * (F.mse_loss(ours, target) if matching == "mse" else 1 - F.cosine_similarity(ours, target, 2).mean())
+        loss = loss + 0.3 / 2 * (
+            F.mse_loss(ours, target) if matching == "mse" else 1 - F.cosine_similarity(ours, target, 2).mean()
+        )
     loss.backward()
     assert total.item() / count == pytest.approx(loss.item(), rel=1e-4)
     assert_same_gradients(dict(student.named_parameters()), dict(references[0].named_parameters()))

@@ -1,0 +1,25 @@
+import json
+import re
+
+from support import ROOT
+
+PATHS = [*ROOT.glob("nbs/*.ipynb"), *ROOT.glob("nbs/[!.]*/*.ipynb")]
+NOTEBOOKS = {path: json.loads(path.read_text("utf-8"))["cells"] for path in PATHS}
+
+
+def test_a_title_cell_holds_nothing_that_the_site_would_drop():
+    assert [
+        path
+        for path, cells in NOTEBOOKS.items()
+        if not re.fullmatch(r"# .+\n\n> .+", "".join(cells[0]["source"]))
+    ] == []
+
+
+def test_links_between_notebooks_lead_somewhere():
+    links = [
+        path.parent / link
+        for path, cells in NOTEBOOKS.items()
+        for cell in cells
+        for link in re.findall(r"\]\(([\w./]+\.ipynb)", "".join(cell["source"]))
+    ]
+    assert links and [link for link in links if not link.exists()] == []
