@@ -125,8 +125,9 @@ def test_a_disk_that_fills_at_any_write(job, monkeypatch):
     monkeypatch.setattr("entrenar.manifest.running.write_report", lambda run: None)
     expected = unbroken(job, settings)
     for room in itertools.count():
+        writes = iter(range(room))
 
-        def sync(_, writes=iter(range(room))):
+        def sync(_, writes=writes):
             if next(writes, None) is None:
                 raise OSError(errno.ENOSPC, "No space left on device")
 
