@@ -59,7 +59,7 @@ def weights(folder):
 
 def folded(source):
     """The weights of a model or an adapter, as the training code folds them."""
-    tensors = en.export.folder.plain_tensors(en.load_model(source))
+    tensors = en.export.conversion.plain_tensors(en.load_model(source))
     return {name: t.folded() if hasattr(t, "folded") else t.data for name, t in tensors.items()}
 
 

@@ -69,10 +69,16 @@ def test_from_a_csv_file_to_predictions(kind, settings, frame, cli):
     assert "<b>" not in page and re.search(rf'title="cat as cat: {counts[1][2]}"', page)
 
 
-def test_regression_is_in_the_targets_units(frame):
-    run = train("data.output_column=legs", "optimizer.lr=2e-3")
+@pytest.mark.parametrize("settings", [[], ["lora={}"]])
+def test_regression_is_in_the_targets_units(settings, frame, cli):
+    run = train("data={train: rows.csv, val: rows.csv, input_column: text, output_column: legs}", *settings)
+    scores, final = json.loads(cli("eval", "run", "--data", "rows.csv", "--json").out), run.summary["final"]
+    assert (scores["loss"], scores["mae"]) == pytest.approx((final["val_loss"], final["val_mae"]), rel=1e-3)
     assert run.summary["task"] == "regression" and run.summary["final"]["val_r2"] > 0.8
     assert np.abs(en.load_model(run).predict("rows.csv") - frame.legs).mean() < 40
+    run.path.rename("first")
+    start, more = "lora.init_from=first" if settings else "model.source=first", "training.max_steps=1"
+    assert train("data.input_column=text", "data.output_column=legs", start, more).steps[0]["loss"] < 0.3
 
 
 def test_a_head_is_kept_if_it_knows_the_classes(frame, capsys):
@@ -125,7 +131,9 @@ def test_a_classifier_learns_from_its_teacher_alone(settings, frame, tmp_path, m
     train().path.rename("teacher")
     save_encoder("distilbert", "small", dim=24, n_layers=1)
     frame.assign(animal=np.roll(frame.animal, 1)).to_csv("rows.csv", index=False)  # labels that teach nothing
-    run = train("model.source=small", "distillation={teacher: teacher, alpha: 1}", *settings)
+    run = train(
+        "model.source=small", "distillation={teacher: teacher, alpha: 1}", "optimizer.lr=0.015", *settings
+    )
     assert en.load_model(run).predict("rows.csv") == frame.animal.tolist()
 
 

@@ -135,7 +135,7 @@ def _leaf(tensor: _Recorded) -> Node:
                 owner.grad = Tensor(
                     gradient.copy()
                     if isinstance(gradient.base, np.ndarray)
-                    else np.require(gradient, None, "CW")
+                    else np.require(gradient, None, ["C", "W"])
                 )
             else:
                 owner.grad.data += gradient

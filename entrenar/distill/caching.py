@@ -126,7 +126,7 @@ def cached(
         if not _is_whole(place / f"{first // BLOCK}.safetensors")
     ]
     say(
-        f"The teacher has {sum(len(rows[first:][:BLOCK]) for first in missing):,} of {len(rows):,} rows to read, into {place}."
+        f"The teacher has {sum(len(rows[first:][:BLOCK]) for first in missing):,} of {len(rows):,} rows still to read. Its cache is {name}."
     )
     began = reported = time.monotonic()
     for done, first in enumerate(missing, 1):

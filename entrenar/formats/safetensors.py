@@ -101,7 +101,9 @@ class Promise(NamedTuple):
 
     format: str
     shape: tuple[int, ...]
-    make: Callable[[], Array | Stored | Iterator[Array | Stored]]  # whole, or a few rows at a time
+    make: Callable[
+        [], Any
+    ]  # an array or a Stored; for `save_safetensors`, also an iterator of a few rows at a time
 
 
 def promise(tensor: Array | Stored | Promise) -> Promise:

@@ -182,4 +182,4 @@ class Affine(Packing):
         return self.pack(x, self.extremes(x))[0]
 
 
-PACKINGS[r"u?int[248]_(tensor|channel|g[1-9]\d{0,5})(_scaled)?"] = Affine
+_ = PACKINGS.setdefault(r"u?int[248]_(tensor|channel|g[1-9]\d{0,5})(_scaled)?", Affine)

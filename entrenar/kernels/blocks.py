@@ -153,7 +153,7 @@ def _small(name: str) -> Blocks:
     return Blocks(name, 32, size, HALF_LIMIT * (1 if has_least else middle), get, put)
 
 
-PACKINGS["q[45]_[01]"] = _small
+_ = PACKINGS.setdefault("q[45]_[01]", _small)
 
 # %% ../../nbs/01_kernels/09_blocks.ipynb #b2af9016
 _get_signed, _put_signed = field(8, signed=True)
@@ -171,8 +171,9 @@ def _put_byte(values: Floats, start: int, row: OutByteRow, at: int, _: OutFloats
     _put_signed(row, at + 2, 0, clip(x + less(x, 0, -0.49999997, 0.49999997), -127, 127))
 
 
-PACKINGS["q8_0"] = functools.partial(
-    Blocks, values=32, size=34, limit=127 * HALF_LIMIT, get=_get_byte, put=_put_byte
+_ = PACKINGS.setdefault(
+    "q8_0",
+    functools.partial(Blocks, values=32, size=34, limit=127 * HALF_LIMIT, get=_get_byte, put=_put_byte),
 )
 
 # %% ../../nbs/01_kernels/09_blocks.ipynb #158377e4

@@ -129,4 +129,4 @@ class NF4(Packing):
         )
 
 
-PACKINGS["nf4(_single)?"] = NF4
+_ = PACKINGS.setdefault("nf4(_single)?", NF4)

@@ -76,14 +76,18 @@ class EncoderSubject(TableSubject):
                 )
             if model.has_head:
                 say("The model's head predicts other things than these rows have, so it gets a new one.")
-            head = model.with_head(target.vocabulary).head
-            head.weight.data *= target.scale  # a number starts out at the target's centre, and in its units
-            head.bias.data += target.mean
+            model.with_head(target.vocabulary).units = target.mean, target.scale
         columns = self.m.data.model_dump(include={"input_column", "output_column", "max_length"})
-        model.config["entrenar"], model.tokenizer = {"format_version": 1} | columns, self.tokenizer
+        model.config["entrenar"], model.tokenizer = (
+            {"format_version": 1, "target_scale": target.scale} | columns,
+            self.tokenizer,
+        )
         return model, model.features.dataset(self.tables)
 
     def ready(self, model: Any, rows: Array) -> None:
         columns = model.config["entrenar"]  # an adapter to start from brings its own
         super().ready(model, rows)
         model.config["entrenar"], model.tokenizer = columns, self.tokenizer
+        if self.m.model.task == "regression":
+            target = fit_target(self.tables, rows, self.target, "regression")
+            model.set_units(target.mean, target.scale)

@@ -29,7 +29,7 @@ from .reading import data_files
 from .resuming import check_resumable
 from .schema import Manifest
 from .subjects import TextSubject
-from ..models import load_model
+from ..models import Encoder, load_model
 from ..monitor.report import write_report
 from ..monitor.run import Run
 from ..training import Callback, Checkpoints, LivePlot, Progress, TensorBoard, Trainer
@@ -191,6 +191,8 @@ def _carry_out(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Call
                 "classes": model.features.target.vocabulary,
                 "counts": counts,
             }
+        if isinstance(model, Encoder):
+            model.set_units()
         if m.lora:
             lora.save(model, log.folder / "adapter", force=True)
         else:

@@ -93,7 +93,7 @@ def result_in(source: str) -> PathLike:
         return source
     from entrenar.models import loading
 
-    return loading.result_in(source)
+    return loading.result_in(source, ("adapter", "model"))
 
 
 class _Reader:
@@ -189,6 +189,10 @@ def open_adapter(source: str, revision: str | None = None) -> Adapter:
     for stray in (n for n in tensors if ".lora_" in n):
         raise InputError(
             f"{source}: {brief(stray, 100)} is not supported. Fold it in with `entrenar export`, and merge the result."
+        )
+    if config.use_dora:
+        raise InputError(
+            f"{source}: use_dora is not supported. Fold it in with `entrenar export`, and merge the result."
         )
     if read_json(folder / peft.CONFIG).get("task_type") == "SEQ_CLS":
         raise InputError(

@@ -25,7 +25,7 @@ class DecoderSettings(Settings):
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
-    num_hidden_layers: int = pydantic.Field(gt=0, le=10_000)
+    num_hidden_layers: PositiveInt
     num_attention_heads: PositiveInt
     num_key_value_heads: pydantic.NonNegativeInt = 0
     head_dim: pydantic.NonNegativeInt = 0

@@ -38,6 +38,7 @@ class Columns(pydantic.BaseModel):
     input_column: str = "text"
     output_column: str = "label"
     max_length: int = Field(default=2**30, ge=2)
+    target_scale: pydantic.PositiveFloat = 1.0  # a regressor's loss is in units of this
 
 
 class HeadSettings(Settings):
@@ -145,6 +146,7 @@ class Encoder(Predictor):
     layers_path = "encoder.layer"
     pooler_path: str  # a square layer between the first token and the head
     head_path = "classifier"
+    units = (0.0, 1.0)  # the head gives a number less this centre, over this spread
     heads: ClassVar[list[str]] = ["classifier"]  # what trains whole beside an adapter
 
     def __init__(self, config: dict[str, Any], weights: Weights | None = None) -> None:
@@ -213,6 +215,7 @@ class Encoder(Predictor):
         target = Column(
             name=c.entrenar.output_column, kind="categorical" if classes else "numeric", vocabulary=classes
         )
+        target.mean, target.scale = self.units
         inputs, length = (
             [Column(name=c.entrenar.input_column, kind="text")],
             min(c.entrenar.max_length, self.max_length),
@@ -227,7 +230,7 @@ class Encoder(Predictor):
 
     def with_head(self, classes: list[str] | None) -> Self:
         "Put on a new head for these classes, or for a number."
-        width, names = self.settings.hidden_size, classes or ["LABEL_0"]
+        width, names, self.units = self.settings.hidden_size, classes or ["LABEL_0"], (0.0, 1.0)
         if not self._holds(self.pooler_path):
             nn.module.place(
                 self, self.pooler_path, linear(NewWeights(), self.pooler_path, width, width, True)
@@ -240,6 +243,18 @@ class Encoder(Predictor):
             "problem_type": "single_label_classification" if classes else "regression",
         }
         return self
+
+    def set_units(self, centre: float = 0.0, spread: float = 1.0) -> None:
+        "Rescale a regressor's head, and keep its predictions. It trains best in standard units, and is saved in plain ones."
+        (old_centre, old_spread), self.units = self.units, (centre, spread)
+        self.head.weight.data = self.head.weight.data * np.float32(old_spread / spread)
+        self.head.bias.data = (
+            (self.head.bias.data.astype(float) * old_spread + old_centre - centre) / spread
+        ).astype(np.float32)
+
+    def loss(self, batch: Any) -> tuple[Tensor, int]:
+        total, count = super().loss(batch)
+        return total * (self.units[1] / self.config.get("entrenar", {}).get("target_scale", 1.0)) ** 2, count
 
     def before_head(self, batch: TokenBatch, states: list[Tensor] | None = None) -> Tensor:
         parts: Any = self.get_submodule(f"{self.model_type}.embeddings")

@@ -26,7 +26,9 @@ def inner_layers(model: nn.Module) -> dict[str, nn.Linear]:
     return {
         path.removesuffix(".base_layer"): layer
         for path, layer in model.named_modules()
-        if isinstance(layer, nn.Linear) and path != "lm_head" and not path.endswith(("lora_A", "lora_B"))
+        if isinstance(layer, nn.Linear)
+        and not path.startswith(("lm_head", "classifier"))
+        and not path.endswith(("lora_A", "lora_B"))
     }
 
 
