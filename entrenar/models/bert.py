@@ -6,8 +6,6 @@
 __all__ = ['Bert', 'Roberta', 'DistilBert']
 
 # %% ../../nbs/09_models/12_bert.ipynb #7818a20e
-from typing import ClassVar
-
 from .. import nn
 from ..autograd import Tensor
 from .encoder import Encoder, Names
@@ -34,7 +32,7 @@ class Roberta(Bert):
 
 class DistilBert(Encoder):
     model_type, pooler_path, layers_path = "distilbert", "pre_classifier", "transformer.layer"
-    heads: ClassVar[list[str]] = ["pre_classifier", "classifier"]
+    heads = ("pre_classifier", "classifier")
     names = Names(
         "attention.q_lin", "attention.k_lin", "attention.v_lin", "attention.out_lin",
         "sa_layer_norm", "ffn.lin1", "ffn.lin2", "output_layer_norm",

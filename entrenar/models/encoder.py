@@ -8,7 +8,7 @@ __all__ = ['Rate', 'Columns', 'HeadSettings', 'EncoderSettings', 'Names', 'Encod
 # %% ../../nbs/09_models/11_encoder.ipynb #cac102e1
 import re
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import pydantic
@@ -147,7 +147,7 @@ class Encoder(Predictor):
     pooler_path: str  # a square layer between the first token and the head
     head_path = "classifier"
     units = (0.0, 1.0)  # the head gives a number less this centre, over this spread
-    heads: ClassVar[list[str]] = ["classifier"]  # what trains whole beside an adapter
+    heads: tuple[str, ...] = ("classifier",)  # what trains whole beside an adapter
 
     def __init__(self, config: dict[str, Any], weights: Weights | None = None) -> None:
         weights, prefix, self.config = (
@@ -235,6 +235,8 @@ class Encoder(Predictor):
             nn.module.place(
                 self, self.pooler_path, linear(NewWeights(), self.pooler_path, width, width, True)
             )
+            if self.pooler_path.partition(".")[0] not in self.heads:
+                self.heads = (*self.heads, self.pooler_path)  # it is in no file, so an adapter must hold it
         nn.module.place(self, self.head_path, linear(NewWeights(), self.head_path, width, len(names), True))
         self.config = {key: value for key, value in self.config.items() if not key.endswith("num_labels")} | {
             "architectures": [f"{type(self).__name__}ForSequenceClassification"],
