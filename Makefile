@@ -5,7 +5,7 @@ PEERS := .venv-peers/bin
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test test-peers bench lab text sync notebooks guides lint check-export docs
+.PHONY: help demo test test-peers bench lab text sync notebooks guides lint gates check-export docs
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
@@ -48,11 +48,13 @@ guides: sync ## The same for the guides, one at a time: they download models and
 	$(BIN)/nbdev-clean
 	@$(BIN)/python tools/text_copies.py out
 
-lint: .venv/.with-dev ## Check style, types and the import layers
+lint: gates ## The gates, then style and types
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check --exclude entrenar
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+
+gates: .venv/.with-dev ## Hold complexity, maintainability and the import layers to settings.ini
+	$(BIN)/python tools/gates.py
 
 check-export: .venv/.with-dev ## Fail if a fresh export differs from the package that git holds
 	$(BIN)/nbdev-export

@@ -36,14 +36,18 @@ def _outer(dy: Array, x: Array) -> Array:
     return matmul(dy.T, x) if dy.shape[1] <= 4 * x.shape[1] else matmul(x.T, dy).T
 
 
+def _composed(input: Tensor, weight: Tensor, bias: Tensor | None, update: LowRank | None) -> Tensor:
+    out = input @ weight.T + (0 if bias is None else bias)
+    return out if update is None else out + update.scale * (update.input @ update.down.T @ update.up.T)
+
+
 def linear(input: Any, weight: Tensor, bias: Tensor | None = None, update: LowRank | None = None) -> Tensor:
     "`input @ weight.T + bias`, plus the `update` if there is one."
     input = as_tensor(input, weight)
     if input.shape[-1:] != weight.shape[1:]:
         raise ValueError(f"A layer with {weight.shape[-1]} inputs cannot take shape {input.shape}.")
     if input.dtype != np.float32 or weight.dtype != np.float32:
-        out = input @ weight.T + (0 if bias is None else bias)
-        return out if update is None else out + update.scale * (update.input @ update.down.T @ update.up.T)
+        return _composed(input, weight, bias, update)
 
     shape, wants_dx, x = input.shape, input.requires_grad, input.keep() if weight.requires_grad else None
     y = matmul(rows(input.data), storage_of(weight), transposed=True)

@@ -8,7 +8,6 @@ __all__ = ['Dims', 'record', 'as_tensor', 'Extremes', 'Tensor', 'where', 'cat', 
 # %% ../../nbs/02_gradients/01_tensor.ipynb #f2e37e66
 import builtins
 import math
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -16,134 +15,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .. import kernels
-from .tape import Node, Recall, Rule, backpropagate, hold, is_grad_enabled
+from .tape import Node, Recall, Recorded, Rule, is_grad_enabled
 from ..kernels import Array
 
-# %% ../../nbs/02_gradients/01_tensor.ipynb #09f36f8a
+# %% ../../nbs/02_gradients/01_tensor.ipynb #8a49d020
 Dims = int | Sequence[int] | None
 
 
-class _Recorded:
-    "The bookkeeping half of `Tensor`: its value, its place on the tape, and its gradient."
-
-    __array_priority__ = 100  # so that `array + tensor` comes to us
-    grad: "Tensor | None" = None
-    _node: Node | None = None
-    _recall: Recall | None = None
-
-    def __init__(self, data: Any, requires_grad: bool = False, dtype: Any = None) -> None:
-        array = np.asarray(data, dtype)
-        if array.dtype.kind not in "biuf":
-            raise TypeError(f"A tensor holds numbers, not {array.dtype}.")
-        chosen = dtype is not None or hasattr(data, "dtype")
-        if array.dtype == np.float16 or (not chosen and (array.dtype.kind == "f" or requires_grad)):
-            array = array.astype(np.float32)
-        self.data: Array = array.copy() if requires_grad else array
-        if requires_grad:
-            self.requires_grad = True
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.data.shape
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return self.data.dtype
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def requires_grad(self) -> bool:
-        return self._node is not None
-
-    @requires_grad.setter
-    def requires_grad(self, wanted: bool) -> None:
-        if wanted and self.dtype.kind != "f":
-            raise TypeError(f"Only floats have gradients, and this tensor holds {self.dtype}.")
-        if wanted != self.requires_grad:
-            self._node = _leaf(self) if wanted else None
-
-    def backward(self, gradient: Any = None, retain_graph: bool = False) -> None:
-        "Add this tensor's gradient to the `grad` of every leaf that it depends on."
-        if self._node is None:
-            raise RuntimeError("This tensor depends on nothing that requires a gradient.")
-        seed = np.asarray(gradient) if gradient is not None else np.ones(self.shape, self.dtype)
-        if seed.shape != self.shape or (gradient is None and seed.size != 1):
-            raise RuntimeError(f"backward() needs a single number, or a gradient of shape {self.shape}.")
-        backpropagate(self._node, seed, retain_graph)
-
-    def keep(self) -> Recall:
-        "A function that gives this tensor's value back to a gradient rule."
-        value = self.data
-        if (
-            self._node is None or not self._node.inputs or not is_grad_enabled()
-        ):  # inputs and weights stay exact
-            return lambda: value
-        self._recall = self._recall or hold(value)
-        return self._recall
-
-    def numpy(self) -> Array:
-        "The value, sharing this tensor's memory."
-        return self.data
-
-    def item(self) -> Any:
-        return self.data.item()
-
-    def tolist(self) -> Any:
-        return self.data.tolist()
-
-    def numel(self) -> int:
-        return math.prod(self.shape)
-
-    def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[dim]
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self.data, dtype, copy=copy)
-
-    def __len__(self) -> int:
-        if not self.shape:
-            raise TypeError("A single number has no length.")
-        return self.shape[0]
-
-    def __bool__(self) -> bool:
-        return bool(self.data)
-
-    def __float__(self) -> float:
-        return float(self.item())
-
-    def __repr__(self) -> str:
-        values = np.array2string(self.data, precision=4, separator=", ", prefix=f"{type(self).__name__}(")
-        return f"{type(self).__name__}({values}{', requires_grad=True' * self.requires_grad})"
-
-    def __getstate__(self) -> dict[str, Any]:  # a copy is a leaf of its own
-        return vars(self) | {"_node": self.requires_grad, "_recall": None}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state | {"_node": None})
-        self.requires_grad = state["_node"]
-
-
-def _leaf(tensor: _Recorded) -> Node:
-    reference = weakref.ref(tensor)  # the tensor holds the node, so this way round must be weak
-
-    def accumulate(gradient: Array) -> tuple[()]:
-        if (owner := reference()) is not None:
-            if owner.grad is None:
-                owner.grad = Tensor(
-                    gradient.copy()
-                    if isinstance(gradient.base, np.ndarray)
-                    else np.require(gradient, None, ["C", "W"])
-                )
-            else:
-                owner.grad.data += gradient
-        return ()
-
-    return Node(tensor.shape, tensor.dtype, (), accumulate)
-
-# %% ../../nbs/02_gradients/01_tensor.ipynb #8a49d020
 def record(
     value: Any, inputs: Sequence["Tensor | None"], rule: Rule, recompute: Recall | None = None
 ) -> "Tensor":
@@ -323,8 +201,10 @@ def _sizes(sizes: tuple[Any, ...]) -> tuple[int, ...]:
     return tuple(sizes[0]) if sizes and isinstance(sizes[0], Sequence) else sizes
 
 
-class Tensor(_Recorded):
+class Tensor(Recorded):
     "An array whose operations are recorded, so that `backward` can find gradients."
+
+    grad: "Tensor | None"
 
     __add__, __radd__ = _both_ways(_add)
     __sub__, __rsub__ = _both_ways(_subtract)
@@ -336,6 +216,9 @@ class Tensor(_Recorded):
     __eq__, __ne__ = map(_comparison, (np.equal, np.not_equal))
     __getitem__, __hash__ = _index, object.__hash__
     matmul, pow = __matmul__, __pow__
+
+    def _as_gradient(self, array: Array) -> "Tensor":
+        return Tensor(array)
 
     def __neg__(self) -> "Tensor":
         return record(-self.data, (self,), lambda g: (-g,))

@@ -99,16 +99,21 @@ class Document:
             return self._mapping(node, key, depth + 1)
         return None if node.tag == f"{_TAG}null" and node.value else node.value
 
+    def _merged(self, name: str, node: Any, key: Key, depth: int) -> dict[str, Any]:
+        "What `<<` brings in. Of several mappings, the first wins."
+        merged: dict[str, Any] = {}
+        for source in node.value[::-1] if isinstance(node, yaml.SequenceNode) else [node]:
+            built = self._build(source, key, depth)
+            merged |= built if isinstance(built, dict) else {name: built}
+        return merged
+
     def _mapping(self, node: Any, key: Key, depth: int) -> dict[str, Any]:
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for name_node, value in node.value:
             name, line = name_node.value, name_node.start_mark.line + 1
             if name_node.tag == f"{_TAG}merge":
-                for source in value.value[::-1] if isinstance(value, yaml.SequenceNode) else [value]:
-                    merged |= (
-                        built if isinstance(built := self._build(source, key, depth), dict) else {name: built}
-                    )
+                merged |= self._merged(name, value, key, depth)
             elif not isinstance(name, str):
                 raise InputError(f"{self.place}, line {line}: a key must be a plain name.")
             elif name in own:

@@ -9,8 +9,31 @@ __all__ = ['WIDEST', 'Affine']
 import numpy as np
 
 from .blocks import named
-from .compiler import Array, Bytes, Ints, Kernel, OutRows, OutView, Rows, kernel
-from .runs import OutBytes, clip, field, highest, less, lowest, nearest, read, summed, write
+from entrenar.kernels.compiler import (
+    Array,
+    Bytes,
+    Floats,
+    Ints,
+    Kernel,
+    OutLine,
+    OutRows,
+    OutView,
+    Rows,
+    kernel,
+)
+from entrenar.kernels.runs import (
+    OutBytes,
+    clip,
+    field,
+    highest,
+    inlined,
+    less,
+    lowest,
+    nearest,
+    read,
+    summed,
+    write,
+)
 from .stored import PACKINGS, Packing, Stored, as_matrix
 from .threads import Scratch, carve, parallel
 
@@ -63,6 +86,18 @@ def _round_row(
             _put_eight(row, j, 0, read(codes, j, 0))
 
 # %% ../../nbs/01_kernels/12_affine.ipynb #d186bfdc
+@inlined
+def _rescale(part: OutLine, zero: int, scale: float) -> None:
+    for j in range(0, len(part), 32):
+        write(part, j, (read(part, j, 0) - zero) * scale)
+
+
+@inlined
+def _multiply(target: OutLine, factors: Floats, left: int) -> None:
+    for j in range(0, len(target), 32):
+        write(target, j, read(target, j, 0) * read(factors, left + j, 0))
+
+
 def _decoder(bits: int) -> Kernel:
     get, _ = field(bits)
 
@@ -86,12 +121,9 @@ def _decoder(bits: int) -> Kernel:
                     np.float32
                 )
                 zero = np.int64(row[zeros + at]) if zeros else 1 << bits - 1
-                for j in range(0, len(part), 32):
-                    write(part, j, (read(part, j, 0) - zero) * scale)
+                _rescale(part, zero, scale)
             if columns:
-                factors = row[columns:].view(np.float32)
-                for j in range(0, len(target), 32):
-                    write(target, j, read(target, j, 0) * read(factors, left + j, 0))
+                _multiply(target, row[columns:].view(np.float32), left)
 
     return kernel(named(decoder, f"int{bits}"))
 

@@ -115,6 +115,12 @@ def _first(x: Floats, start: int, size: float) -> float:
 
 
 @inlined
+def _peak(x: Floats, start: int, low: float, high: float) -> float:
+    "Whichever is further from 0, or comes first where they tie."
+    return _first(x, start, high) if high == -low else high if high > -low else low
+
+
+@inlined
 def inverse(d: float) -> Any:
     "`1 / d`, or 0."
     return np.float32(1 / d if d else 0)
@@ -142,8 +148,7 @@ def _small(name: str) -> Blocks:
             put_half(row, at + 2, low)
             q = clip((x - low) * inverse(d) + 0.5, 0, top)
         else:
-            peak = _first(values, start, high) if high == -low else high if high > -low else low
-            d = np.float32((peak + zero) / -middle)
+            d = np.float32((_peak(values, start, low, high) + zero) / -middle)
             q = clip(x * inverse(d) + (middle + 0.5), 0, top)
         put_half(row, at, d)
         _put_low(row, at + size - 16, 0, q)

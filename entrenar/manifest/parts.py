@@ -25,18 +25,26 @@ def _fill(section: Any, defaults: dict[str, Any]) -> None:
     vars(section).update({name: value for name, value in defaults.items() if getattr(section, name) is None})
 
 
+def _fill_optimizing(m: Manifest) -> None:
+    rate = 1e-3 if m.model.architecture else 2e-4 if m.lora else 2e-5
+    _fill(m.optimizer, VARIANTS["optimizer"][m.optimizer.name] | {"lr": rate})
+    if (m.scheduler.name, m.optimizer.name) == ("one_cycle", "adagrad"):
+        _fill(m.scheduler, {"cycle_momentum": False})
+    _fill(m.scheduler, VARIANTS["scheduler"][m.scheduler.name])
+
+
+def _fill_weights(m: Manifest) -> None:
+    if m.lora and not (m.lora.init_from or m.lora.target_modules_pattern):
+        _fill(m.lora, {"target_modules": ["all-linear"]})
+    if m.quantize and m.quantize.granularity == "per_group":
+        _fill(m.quantize, {"group_size": 32})
+
+
 def fill_defaults(m: Manifest) -> None:
     "Write in the defaults that depend only on other keys."
     new, t = m.model.architecture, m.training
-    _fill(
-        m.optimizer,
-        VARIANTS["optimizer"][m.optimizer.name] | {"lr": 1e-3 if new else 2e-4 if m.lora else 2e-5},
-    )
-    _fill(
-        m.scheduler,
-        {"cycle_momentum": False} if (m.scheduler.name, m.optimizer.name) == ("one_cycle", "adagrad") else {},
-    )
-    _fill(m.scheduler, VARIANTS["scheduler"][m.scheduler.name])
+    _fill_optimizing(m)
+    _fill_weights(m)
     if new:
         _fill(new, VARIANTS["architecture"][new.type])
     for alert in m.monitoring.alerts:
@@ -45,10 +53,6 @@ def fill_defaults(m: Manifest) -> None:
         _fill(watcher, {"mode": Best(str(watcher.metric)).mode})
     if t.mixed_precision:
         _fill(t.mixed_precision, {"loss_scale": "dynamic" if t.mixed_precision.dtype == "float16" else 1.0})
-    if m.lora and not (m.lora.init_from or m.lora.target_modules_pattern):
-        _fill(m.lora, {"target_modules": ["all-linear"]})
-    if m.quantize:
-        _fill(m.quantize, {"group_size": 32} if m.quantize.granularity == "per_group" else {})
     if m.data.source:
         shares, m.data.split = split_shares(m), m.data.split or Split()
         _fill(m.data.split, {"train": shares[0], "val": shares[1], "seed": m.seed})

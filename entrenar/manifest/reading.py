@@ -212,6 +212,13 @@ def data_files(m: Manifest) -> dict[str, str]:
     return {key: path for key, path in files.items() if path}
 
 
+def _model_place(text: str, path: str) -> str:
+    "`path`, unless `text` can only be a Hub id. An id that is also a path from the working folder gets its prefix."
+    if os.path.exists(path) or text.startswith(tuple("./~")):
+        return path
+    return f"hf://{text}" if os.path.exists(text) else text
+
+
 def anchored(manifest: Manifest, source: PathLike | Mapping[str, Any] | Manifest) -> Manifest:
     "A copy with absolute paths, and with `output.dir` filled in."
     m, file = manifest.model_copy(deep=True), Path(source) if isinstance(source, PathLike) else Path("run")
@@ -225,15 +232,11 @@ def anchored(manifest: Manifest, source: PathLike | Mapping[str, Any] | Manifest
         *((p, "path") for stage in m.training.curriculum for p in stage.data),
     ]
     models = [m.model, *(m.distillation.faculty if m.distillation is not None else [])]
-    for section, name in [*paths, *((model, "source") for model in models), (m.data, "tokenizer")]:
+    named = [*((model, "source") for model in models), (m.data, "tokenizer")]
+    for i, (section, name) in enumerate([*paths, *named]):
         if text := getattr(section, name, None):
             path = os.path.abspath(file.parent / os.path.expanduser(text))
-            hub = (
-                (any(section is model for model in models) or name == "tokenizer")
-                and not os.path.exists(path)
-                and not text.startswith(tuple("./~"))
-            )
-            setattr(section, name, path if not hub else f"hf://{text}" if os.path.exists(text) else text)
+            setattr(section, name, path if i < len(paths) else _model_place(text, path))
     return m
 
 

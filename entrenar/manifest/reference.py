@@ -24,6 +24,17 @@ def _any_case(names: list[str]) -> dict[str, Any]:
     return {"type": "string", "pattern": f"^{'(val_)?' * ('loss' in names)}({'|'.join(choices)})$"}
 
 
+def _other_spellings(node: dict[str, Any]) -> list[Any]:
+    if ("enum" in node or "const" in node) and node.get("type") != "integer":
+        return [
+            _any_case(node.get("enum") or [node["const"]]),
+            *[{"const": 1}] * (node.get("const") == "1.0"),
+        ]
+    if node.get("type") in ("number", "integer", "string"):
+        return [{"type": "number"} if node["type"] == "string" else _NUMBER]
+    return [node["items"]] if node.get("type") == "array" and "items" in node else []
+
+
 def _as_typed(node: Any) -> Any:
     if not isinstance(node, dict):
         return list(map(_as_typed, node)) if isinstance(node, list) else node
@@ -32,16 +43,7 @@ def _as_typed(node: Any) -> Any:
         for key, value in node.items()
         if not (key == "title" and isinstance(value, str))
     }
-    others = []
-    if ("enum" in node or "const" in node) and node.get("type") != "integer":
-        others = [
-            _any_case(node.get("enum") or [node["const"]]),
-            *[{"const": 1}] * (node.get("const") == "1.0"),
-        ]
-    elif node.get("type") in ("number", "integer", "string"):
-        others = [{"type": "number"} if node["type"] == "string" else _NUMBER]
-    elif node.get("type") == "array" and "items" in node:
-        others = [node["items"]]
+    others = _other_spellings(node)
     notes = {key: node.pop(key) for key in ("description", "default") if key in node and others}
     return notes | {"anyOf": [node, *others]} if others else node
 

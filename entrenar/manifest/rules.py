@@ -162,14 +162,18 @@ def watched_metrics(m: Manifest) -> dict[str, str]:
     return {key: metric for key, metric in watchers.items() if isinstance(metric, str)}
 
 
+def _metric_faults(m: Manifest, task: str) -> Faults:
+    asked = [("training.validation.metrics", name) for name in m.training.validation.metrics or []]
+    for key, name in [*asked, *watched_metrics(m).items()]:
+        if name not in TASK_METRICS[task]:
+            yield key, f"{name} does not suit {task}. Choose from: {', '.join(TASK_METRICS[task])}."
+
+
 def task_faults(m: Manifest, kind: str | None, task: str | None) -> Faults:
     "Keys that do not suit the task or the kind of model (table, encoder or decoder), where those are known."
     table, decoder = kind == "table", kind == "decoder"
     data, folds = m.data, m.training.validation.cross_validation
-    asked = [("training.validation.metrics", name) for name in m.training.validation.metrics or []]
-    for key, name in [*asked, *watched_metrics(m).items()] if task else []:
-        if name not in TASK_METRICS[str(task)]:
-            yield key, f"{name} does not suit {task}. Choose from: {', '.join(TASK_METRICS[str(task)])}."
+    yield from _metric_faults(m, task) if task else ()
     classless = task in ("causal_lm", "regression")
     yield from _when(
         (

@@ -96,13 +96,7 @@ def _cross_validate(job: Job, folds: Sequence[Mapping[str, Array]], log: RunLog)
     return {"cross_validation": {"folds": len(folds), "metrics": spread}}
 
 # %% ../../nbs/18_manifest/11_running.ipynb #51481f95
-def _check_folder(m: Manifest, source: Source, resume: bool, force: bool) -> None:
-    folder = Path(str(m.output.dir))
-    ours, started = [path.resolve() for path in outputs_in(folder)], holds_run(folder)
-    if resume and force:
-        raise InputError("--resume continues a run and --force starts it over. Pass one.")
-    if resume and (started or ours in ([], [(folder / "manifest.yaml").resolve()])):
-        return
+def _check_inputs_survive(m: Manifest, source: Source, replaced: Sequence[Path]) -> None:
     inputs = [
         source if isinstance(source, str | Path) else None,
         m.model.source,
@@ -111,11 +105,19 @@ def _check_folder(m: Manifest, source: Source, resume: bool, force: bool) -> Non
         *(teacher.source for teacher in (m.distillation.faculty if m.distillation else [])),
     ]
     for given in filter(None, [*inputs, *data_files(m).values()]):
-        if any(
-            Path(str(given)).resolve().is_relative_to(path) or Path(str(given)).resolve() == path.parent
-            for path in ours
-        ):
+        place = Path(str(given)).resolve()
+        if any(place.is_relative_to(path) or place == path.parent for path in replaced):
             raise InputError(f"This run would replace {given}, which it reads. Choose another output.dir.")
+
+
+def _check_folder(m: Manifest, source: Source, resume: bool, force: bool) -> None:
+    folder = Path(str(m.output.dir))
+    ours, started = [path.resolve() for path in outputs_in(folder)], holds_run(folder)
+    if resume and force:
+        raise InputError("--resume continues a run and --force starts it over. Pass one.")
+    if resume and (started or ours in ([], [(folder / "manifest.yaml").resolve()])):
+        return
+    _check_inputs_survive(m, source, ours)
     if ours and not started and not force:
         raise InputError(
             f"{folder} holds {ours[0].name}, which a run would replace. Choose another output.dir, or pass --force."

@@ -131,12 +131,16 @@ def _check_same_shapes(model: Parent, base: Parent) -> None:
             )
 
 
+def _is_causal(model: Parent) -> bool:
+    return any(
+        "CausalLM" in str(kind) or "LMHead" in str(kind) for kind in model.config.get("architectures") or ()
+    )
+
+
 def extracted(model: Parent, base: Parent, rank: int) -> tuple[Adapter, float]:
     "The adapter that takes `base` nearest to `model`, and the share of the matrices' change that it keeps."
     _check_same_shapes(model, base)
-    causal = any(
-        "CausalLM" in str(kind) or "LMHead" in str(kind) for kind in model.config.get("architectures") or ()
-    )
+    causal = _is_causal(model)
     model, base = (model.untied(), base.untied()) if causal else (model, base)
     options = {"task_type": "CAUSAL_LM" if causal else None, "fan_in_fan_out": base.is_turned("")}
     result, squares, whole = Adapter("The result", None, None, {}, {}, options), np.zeros(2), set[str]()

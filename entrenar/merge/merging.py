@@ -19,7 +19,7 @@ from ..base.errors import InputError, brief, say
 from ..base.files import PathLike
 from ..formats.hub import hub_id
 from .adapters import extracted, merged_adapter, over_zero
-from .methods import METHODS, method_named
+from .methods import METHODS, Method, method_named
 from .parents import Adapter, Parent, adapted, as_model, base_of, open_reference, open_tokenizer
 from .plan import check_counts, made_alike, planned_model
 from .recipes import Recipe, idle_parameters, read_recipe
@@ -28,6 +28,22 @@ from .vocabulary import Vocabulary, choose_template, realign, shared_vocabulary,
 from .writing import card, check_output, write
 
 # %% ../../nbs/12_merge/10_merging.ipynb #8658a37a
+def _sources(
+    method: Method, names: list[str], base: str | None, weights: Sequence[float] | None, one_weight: bool
+) -> list[dict[str, Any]]:
+    sources: list[dict[str, Any]] = [{"model": model} for model in names]
+    if "weight" in method.each and not one_weight:
+        usual = [1 / len(names) if method.base in ("another", "optional") else 1] * len(names)
+        sources = [
+            s | {"parameters": {"weight": w}} for s, w in zip(sources, usual if weights is None else weights)
+        ]
+    if method.base != "another" and weights is None and base in names:
+        sources[names.index(str(base))].pop("parameters", None)  # a base has no weight
+    if method.base == "another" and base not in (None, *names) and "weight" in method.each:
+        sources.append({"model": base, "parameters": {"weight": 0}})
+    return sources
+
+
 def recipe_for(
     models: Sequence[PathLike], method: str | None, base: PathLike | None, weights: Sequence[float] | None,
     dtype: str | None, parameters: Mapping[str, Any],
@@ -45,16 +61,7 @@ def recipe_for(
         )
     if chosen.base == "start":
         origin, given = origin or names[0], {"t": 0.5} | given
-    sources: list[dict[str, Any]] = [{"model": model} for model in names]
-    if "weight" in chosen.each and "weight" not in given:
-        usual = [1 / len(names) if chosen.base in ("another", "optional") else 1] * len(names)
-        sources = [
-            s | {"parameters": {"weight": w}} for s, w in zip(sources, usual if weights is None else weights)
-        ]
-    if chosen.base != "another" and weights is None and origin in names:
-        sources[names.index(str(origin))].pop("parameters", None)  # a base has no weight
-    if chosen.base == "another" and origin not in (None, *names) and "weight" in chosen.each:
-        sources.append({"model": origin, "parameters": {"weight": 0}})
+    sources = _sources(chosen, names, origin, weights, "weight" in given)
     recipe = {
         "merge_method": name,
         "base_model": origin,

@@ -168,6 +168,15 @@ def _read_as(dtype: str | None, tensor: Stream) -> Stream:
     return Stream.of_rows(tensor.shape, lambda rows: encode(take(rows), str(dtype)).decoded(), str(dtype))
 
 
+def _check_equal(name: str, tensors: Sequence[Stream]) -> None:
+    if not all(
+        t.format == tensors[0].format and np.array_equal(t.whole(), tensors[0].whole()) for t in tensors
+    ):
+        raise InputError(
+            f"{brief(name, 100)} holds whole numbers that differ among the parents. Merge models that are not quantized."
+        )
+
+
 def _tensors(
     route: Route, parents: Mapping[str, Parent], dtype: str | None, vocabulary: Vocabulary
 ) -> list[Stream]:
@@ -188,12 +197,7 @@ def _tensors(
                 f"{brief(route.name, 100)} has shape {tensors[0].shape} in {owners[0].name} and {tensor.shape} in {owner.name}. {mend}."
             )
     if any(tensor.format not in BYTES_PER_VALUE for tensor in tensors):
-        if not all(
-            t.format == tensors[0].format and np.array_equal(t.whole(), tensors[0].whole()) for t in tensors
-        ):
-            raise InputError(
-                f"{brief(route.name, 100)} holds whole numbers that differ among the parents. Merge models that are not quantized."
-            )
+        _check_equal(route.name, tensors)
         return tensors
     tensors = [_read_as(dtype, tensor) for tensor in tensors]
     places = [vocabulary.places[owner.name] for owner in owners if skip]

@@ -258,6 +258,6 @@ def idle_parameters(recipe: Recipe) -> Iterator[str]:
             yield f"{name} has no parameter '{key}', so that has no effect."
         for i, source in enumerate(part.sources):
             apart = i == part.base_index() and method.base != "another"
-            for key in source.parameters.keys() - {*([] if apart else method.each), "int8_mask"}:
-                whose = "the base model" if apart else "a single model"
+            whose, read = ("the base model", ()) if apart else ("a single model", method.each)
+            for key in source.parameters.keys() - {*read, "int8_mask"}:
                 yield f"{name} reads no '{key}' from {whose}, so that has no effect."
