@@ -1,5 +1,6 @@
 # Every target sets up what it needs. `make help` lists them.
 PYTHON ?= python3
+WORKERS ?= 2
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
@@ -12,9 +13,12 @@ help:
 demo: .venv/.with-core ## Tune a real model on examples/commands, export it as GGUF, and show its answers before and after
 	$(BIN)/python examples/commands/demo.py
 
-test: .venv/.with-dev ## Run tests/ and every notebook, with no torch and no Hub
-	HF_HUB_OFFLINE=1 $(BIN)/pytest -q
-	HF_HUB_OFFLINE=1 $(BIN)/nbdev-test --skip-folder-re '^([_.]|guides)'
+test: .venv/.with-dev ## Run tests/ and every notebook but the guides, with no torch and no Hub, and check line coverage
+	$(BIN)/coverage erase
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 $(BIN)/coverage run -m pytest -q -n $(WORKERS) --dist worksteal
+	HF_HUB_OFFLINE=1 $(BIN)/nbdev-test --n-workers $(WORKERS) --skip-folder-re '^([_.0-9]|guides)'
+	$(BIN)/coverage combine -q
+	$(BIN)/python tools/gates.py coverage
 
 test-peers: .venv-peers/.with-peers .tools/llama ## Compare with PyTorch, transformers, PEFT, bitsandbytes, llama.cpp and scikit-learn
 	$(PEERS)/pytest -q tests/peers

@@ -44,6 +44,15 @@ def job(tiny, tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def several_threads():
+    """`make test` gives each worker one thread. With this, kernels share their work among three."""
+    before = en.get_num_threads()
+    en.set_num_threads(3)
+    yield
+    en.set_num_threads(before)
+
+
+@pytest.fixture
 def cli(capsys, monkeypatch):
     """Run a command in this process, and check its exit status."""
 

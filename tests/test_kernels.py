@@ -13,6 +13,7 @@ from entrenar.kernels.compiler import instruction_set
 from entrenar.training.tuner import candidates, tuned
 from support import ROOT, assert_close, python
 
+pytestmark = pytest.mark.usefixtures("several_threads")
 FORMATS = ["float32", "bfloat16", "float16"]
 sizes = strategies.integers(0, 40) | strategies.sampled_from([97, 193, 769, 1100])
 

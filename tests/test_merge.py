@@ -53,6 +53,7 @@ def test_flags_reach_every_tensor(family, cli, flags, method, parameters):
     assert en.load_model("out").tokenizer.template.source == en.load_model("a").tokenizer.template.source
 
 
+@pytest.mark.usefixtures("several_threads")
 def test_the_card_holds_a_recipe_that_gives_the_same_bytes(family, cli):
     cli(
         "merge",

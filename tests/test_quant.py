@@ -15,6 +15,7 @@ from entrenar.quant.layers import inner_layers
 from support import assert_close
 from wide import adapted, wide_model
 
+pytestmark = pytest.mark.usefixtures("several_threads")
 IDS = [[5, 260, 7, 281, 99, 270]]
 OWN = ["nf4", "nf4_single", "int2_g8", "uint4_g48", "int8_channel", "uint8_tensor"]
 
