@@ -7,7 +7,6 @@ __all__ = ['Rule', 'Recall', 'setting', 'Node', 'mixed_precision', 'hold', 'back
 
 # %% ../../nbs/02_gradients/00_tape.ipynb #ec1e4900
 import heapq
-import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -15,11 +14,12 @@ from typing import Any
 
 import numpy as np
 
+from ..base import spans
 from ..kernels import BYTES_PER_VALUE, Array, encode
 
 # %% ../../nbs/02_gradients/00_tape.ipynb #cbecd308
 Rule = Callable[[Array], Sequence[Any]]
-_numbers = itertools.count()
+_numbers = spans.node_numbers
 
 
 @contextmanager
@@ -35,13 +35,14 @@ def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 class Node:
     "One operation. An input that needs no gradient is `None`; a leaf has no inputs, and its rule stores the gradient."
 
-    __slots__ = ("dtype", "inputs", "number", "rule", "shape")
+    __slots__ = ("dtype", "inputs", "name", "number", "rule", "shape")
 
     def __init__(
         self, shape: tuple[int, ...], dtype: Any, inputs: Sequence["Node | None"], rule: Rule
     ) -> None:
         self.shape, self.dtype, self.inputs, self.number = shape, dtype, inputs, next(_numbers)
         self.rule: Rule | None = rule
+        self.name = ""  # set in the steps whose operations are timed
 
 # %% ../../nbs/02_gradients/00_tape.ipynb #71fe1637
 def _fit(gradient: Any, node: Node) -> Array:
@@ -75,6 +76,19 @@ def hold(array: Array) -> Recall:
     return encode(array, _format.get()).decoded
 
 # %% ../../nbs/02_gradients/00_tape.ipynb #57d0fdcf
+def _apply_rule(node: Node, gradient: Array) -> Sequence[Any]:
+    if node.rule is None:
+        raise RuntimeError(
+            "This graph was freed by an earlier backward(). Pass retain_graph=True to that call."
+        )
+    parts = node.rule(gradient)
+    if not isinstance(parts, tuple | list) or len(parts) != len(node.inputs):
+        raise ValueError(
+            f"A rule must return a tuple with a gradient for each of its {len(node.inputs)} inputs."
+        )
+    return parts
+
+
 def backpropagate(root: Node, gradient: Array, retain: bool = False) -> None:
     "Send `gradient` from `root` down to the leaves."
     queue: list[tuple[int, Node]] = []
@@ -94,18 +108,12 @@ def backpropagate(root: Node, gradient: Array, retain: bool = False) -> None:
     send(root, _fit(gradient, root).view(), ())
     while queue:
         _, node = heapq.heappop(queue)
-        if node.rule is None:
-            raise RuntimeError(
-                "This graph was freed by an earlier backward(). Pass retain_graph=True to that call."
-            )
-        parts = node.rule(given := gradients.pop(node)())
-        if not isinstance(parts, tuple | list) or len(parts) != len(node.inputs):
-            raise ValueError(
-                f"A rule must return a tuple with a gradient for each of its {len(node.inputs)} inputs."
-            )
+        parts = _apply_rule(node, given := gradients.pop(node)())
         for source, part in zip(node.inputs, parts):
             if source is not None and part is not None:
                 send(source, _fit(part, source), (given, *parts))
+        if node.name:
+            spans.lap_backward(node.name)
         if not retain:
             node.rule, node.inputs = None, ()
 

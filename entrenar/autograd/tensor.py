@@ -17,6 +17,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from .. import kernels
 from .tape import Node, Recall, Rule, backpropagate, hold, is_grad_enabled
+from ..base.spans import active, lap_forward
 from ..kernels import Array
 
 # %% ../../nbs/02_gradients/01_tensor.ipynb #09f36f8a
@@ -157,6 +158,8 @@ def record(
     nodes = [None if x is None else x._node for x in inputs]
     if any(nodes) and is_grad_enabled():
         out._node, out._recall = Node(out.data.shape, out.data.dtype, nodes, rule), recompute
+    if (tracer := active()) and tracer.timing:
+        lap_forward(tracer, out._node)
     return out
 
 

@@ -22,6 +22,7 @@ from typing import Any, BinaryIO, TextIO, TypeVar
 import pydantic
 
 from .errors import InputError, brief
+from .spans import file_span
 
 # %% ../../nbs/00_base/01_files.ipynb #d9fbeb0e
 PathLike = str | os.PathLike
@@ -36,10 +37,11 @@ def atomic(path: PathLike) -> Iterator[Path]:
         path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.{end}") for end in ("partial", "old")
     )
     try:
-        yield partial
-        for file in filter(Path.is_file, [partial, *partial.rglob("*")]):
-            with file.open("rb+") as handle:
-                os.fsync(handle.fileno())
+        with file_span("write", path):
+            yield partial
+            for file in filter(Path.is_file, [partial, *partial.rglob("*")]):
+                with file.open("rb+") as handle:
+                    os.fsync(handle.fileno())
         if path.exists() and (path.is_dir() or partial.is_dir()):
             path.rename(old)
         partial.replace(path)
@@ -114,7 +116,7 @@ def open_text(path: PathLike) -> Iterator[TextIO]:
         file = Path(path).open(encoding=encoding)  # noqa: SIM115
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from None
-    with file:
+    with file, file_span("read", path):
         try:
             yield file
         except UnicodeDecodeError:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, TextIO
 
 from ..base.errors import InputError, brief, suggest
 from ..base.files import PathLike, open_text
+from ..base.spans import file_span
 from .delimited import LARGEST_ROW, delimited_rows, limited_lines
 
 # %% ../../nbs/08_data/03_reading.ipynb #2198d599
@@ -109,7 +110,8 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
     except ImportError:
         raise InputError(f"{path}: reading Parquet needs pyarrow. Run `pip install pyarrow`.") from None
     try:
-        batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=256)
+        with file_span("read", path):
+            batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=256)
         for number, fields in enumerate(
             itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1
         ):

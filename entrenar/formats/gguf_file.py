@@ -17,6 +17,7 @@ import numpy as np
 
 from ..base.errors import InputError, brief
 from ..base.files import PathLike
+from ..base.spans import file_span
 from .safetensors import LARGEST_HEADER, Promise
 from ..kernels import Stored
 from ..kernels.stored import layout
@@ -84,7 +85,7 @@ class Gguf:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path).expanduser()
         try:
-            with self.path.open("rb") as file:
+            with file_span("read", path), self.path.open("rb") as file:
                 if file.read(4) != b"GGUF":
                     raise InputError("this is not a GGUF file. Check the path, or fetch it again")
                 self._read(_Cursor(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)))

@@ -17,6 +17,7 @@ import numpy as np
 
 from ..base.errors import InputError, brief
 from ..base.files import PathLike, atomic, write_behind
+from ..base.spans import file_span
 from ..kernels import BYTES_PER_VALUE, Array, Stored
 
 # %% ../../nbs/06_formats/00_safetensors.ipynb #3f8f7105
@@ -53,7 +54,7 @@ class Safetensors(Mapping[str, Array | Stored]):
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
         try:
-            with self.path.open("rb") as file:
+            with file_span("read", path), self.path.open("rb") as file:
                 self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             self._start = 8 + int.from_bytes(self._map[:8], "little")
             if self._start > min(len(self._map), LARGEST_HEADER):

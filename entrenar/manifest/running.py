@@ -18,6 +18,7 @@ import numpy as np
 from .. import kernels, lora
 from ..base.errors import InputError, say
 from ..base.files import remove, write_json, write_text
+from ..base.traces import tracing
 from ..data.tokens import TokenDataset
 from ..evaluation.held_out import confusion, evaluate
 from ..export import Report, export_model, save_model
@@ -84,7 +85,7 @@ def _cross_validate(job: Job, folds: Sequence[Mapping[str, Array]], log: RunLog)
         if not (folder / "summary.json").exists() or Run(folder).status != "completed":
             say(f"Fold {number} of {len(folds)}")
             trainer, fold_log = job.trainer(rows), RunLog(folder, log.summary)
-            with fold_log.recording(trainer):
+            with tracing(folder), fold_log.recording(trainer):
                 _close(job.m, trainer, fold_log, _fit(job, trainer, fold_log, ()))
         finals.append(Run(folder).summary["final"])
     scores = {name: [float(final[name]) for final in finals] for name in finals[0] if name.startswith("val_")}
@@ -223,7 +224,8 @@ def train(
     "Run a manifest, given as a YAML file or a dictionary. Each of `overrides` is a `KEY=VALUE`, as for `--set`."
     m = settle(manifest, overrides)
     folder = Path(str(m.output.dir))
-    with ExitStack() as stack:
+    with ExitStack() as stack, tracing(folder) as tracer:
+        tracer.saving = False  # until the folder is ours
         if early := (folder / ".lock").exists():
             stack.enter_context(locked(folder))
         _check_folder(m, manifest, resume, force)
@@ -255,6 +257,7 @@ def train(
             for old in [] if earlier else outputs_in(folder):
                 remove(old)
             sweep(folder)
+            tracer.saving = True
             write_text(folder / "manifest.yaml", m.to_yaml(defaults=True))
             _carry_out(job, trainer, RunLog(folder, about | {"inputs": inputs}), callbacks)
         del trainer  # its memory goes to the export

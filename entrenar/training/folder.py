@@ -21,6 +21,7 @@ import psutil
 from .. import kernels
 from ..base.errors import InputError, RunError
 from ..base.files import remove, to_json, write_json
+from ..base.spans import file_span
 from ..monitor.run import FORMAT_VERSION, Record, this_process
 from .loop import Callback, Trainer
 from .progress import unit_of
@@ -36,6 +37,8 @@ _OURS = (
     "folds",
     "tensorboard",
     "report.html",
+    "trace.json",
+    "trace.*.json",
     "metrics.jsonl",
     "summary.json",
     "manifest.yaml",
@@ -68,7 +71,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 def outputs_in(folder: Path) -> list[Path]:
     "The files and folders here that a run would write."
-    return [folder / name for name in _OURS if (folder / name).exists()]
+    return [path for name in _OURS for path in sorted(folder.glob(name))]
 
 
 def sweep(folder: Path) -> None:
@@ -140,7 +143,7 @@ class RunLog(Callback):
         )
 
     def on_log(self, trainer: Trainer, record: Record) -> None:
-        with self._path.open("ab") as log:
+        with file_span("append", "metrics.jsonl"), self._path.open("ab") as log:
             log.write(to_json(record).encode() + b"\n")
             self.length = log.tell()
 

@@ -20,6 +20,7 @@ import numpy as np
 from .. import autograd, nn, optim
 from ..autograd.random import keyed, mix
 from ..base.errors import InputError, RunError
+from ..base.spans import span, step
 from ..data.batches import Batch
 from ..data.loader import Loader
 from ..evaluation.held_out import Loss, summed_loss
@@ -159,10 +160,8 @@ class Trainer:
         try:
             with _noting_signals(self._signals):
                 self.notify("on_start")
-                while not self.finished and not self.failure and (record := self._take_step()):
-                    self.seconds = time.monotonic() - began
-                    self.log(record)
-                    self.notify("on_step", record)
+                while not self.finished and not self.failure and self._advance(began):
+                    pass
                 if self.failure or self._signals:
                     self.notify("on_interrupt")
                     raise RunError(self.failure) if self.failure else _ending(self._signals[0])
@@ -170,6 +169,15 @@ class Trainer:
             self.trained.eval()
             self.notify("on_end")
         return self.history
+
+    def _advance(self, began: float) -> bool:
+        "Take a step and tell the callbacks, unless a signal comes first."
+        with step(self.step + 1):
+            if record := self._take_step():
+                self.seconds = time.monotonic() - began
+                self.log(record)
+                self.notify("on_step", record)
+        return bool(record)
 
     def find_gradients(self, batches: list[Batch]) -> tuple[float, int]:
         "Set the gradients to those of the mean loss over `batches`. Returns that loss, and the number of targets."
@@ -179,9 +187,10 @@ class Trainer:
             for batch in batches:
                 if self._signals:
                     break
-                with keyed(mix(self.loader.seed, self.step, batch.keys)):
+                with span("forward", "phase"), keyed(mix(self.loader.seed, self.step, batch.keys)):
                     batch_total, batch_count = summed_loss(self.trained, batch, self.loss)
-                (batch_total * (self._scale.value / expected)).backward()
+                with span("backward", "phase"):
+                    (batch_total * (self._scale.value / expected)).backward()
                 total, count = total + batch_total.item(), count + batch_count
             if count and (unscale := expected / count / self._scale.value) != 1:
                 for gradient in gradients_of(self.optimizer.parameters()):
@@ -197,19 +206,20 @@ class Trainer:
         loss, targets = self.find_gradients(self.loader.micro_batches(rows))
         if self._signals:
             return None
-        norm = optim.clip_grad_norm_(parameters, self.clip_norm or math.inf).item()
-        self.step += 1
+        with span("optimizer", "phase"):
+            norm = optim.clip_grad_norm_(parameters, self.clip_norm or math.inf).item()
+            self.step += 1
+            notes = self._judge(loss, norm)
+            if "skipped" not in notes:
+                if self.clip_value is not None:
+                    optim.clip_grad_value_(parameters, self.clip_value)
+                self.optimizer.step()
+            self.optimizer.zero_grad()
         lengths = self.loader.dataset.lengths(rows)
         record = {
             "step": self.step, "epoch": (self.step - 1) // len(self.loader) + 1, "loss": loss,
             "lr": self.optimizer.param_groups[0]["lr"], "grad_norm": norm,
-            "tokens": len(rows) if lengths is None else int(lengths.sum()), "target_tokens": targets,
-        } | self._judge(loss, norm)  # fmt: skip
-        if "skipped" not in record:
-            if self.clip_value is not None:
-                optim.clip_grad_value_(parameters, self.clip_value)
-            self.optimizer.step()
-        self.optimizer.zero_grad()
+            "tokens": len(rows) if lengths is None else int(lengths.sum()), "target_tokens": targets} | notes  # fmt: skip
         if self.scheduler is not None:
             self.scheduler.step()
         return record | {"seconds": time.perf_counter() - started}
