@@ -76,6 +76,10 @@ class Optimizer:
         "Change one `weight` in place. `state['step']` counts from 1."
         raise NotImplementedError(f"{type(self).__name__} needs an update method.")
 
+    def _over_shards(self, *sums: float) -> Iterable[float]:
+        "Sums over a whole tensor, from those over the part of it that `update` was given."
+        return sums
+
     def state_dict(self) -> dict[str, Any]:
         "The state, by each parameter's number, and the groups' settings. The arrays are not copied."
         numbers = {parameter: number for number, parameter in enumerate(self.parameters())}
@@ -179,7 +183,7 @@ class LAMB(Optimizer):
     def update(self, weight: Array, gradient: Array, state: dict[str, Any], group: Group) -> None:
         direction = weight.copy()
         _adam(direction, gradient, state, group, -1, 0, group["weight_decay"])
-        size, length = kernels.sum_of_squares(weight), kernels.sum_of_squares(direction)
+        size, length = self._over_shards(kernels.sum_of_squares(weight), kernels.sum_of_squares(direction))
         weight -= group["lr"] * (math.sqrt(size / length) if size and length else 1) * direction
 
 # %% ../../nbs/04_optim/00_optimizers.ipynb #22460772

@@ -10,7 +10,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Iterable, Iterator, MutableSequence
+from collections.abc import Iterable, Iterator, MutableSequence, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any
@@ -20,9 +20,10 @@ import numpy as np
 from .. import autograd, nn, optim
 from ..autograd.random import keyed, mix
 from ..base.errors import InputError, RunError
-from ..data.batches import Batch
+from ..data.batches import Batch, Dataset
 from ..data.loader import Loader
-from ..evaluation.held_out import Loss, summed_loss
+from ..evaluation.held_out import Loss, evaluate, summed_loss
+from ..kernels import Array
 from ..monitor.run import Record
 from ..optim.clipping import gradients_of
 from .scaling import LossScale
@@ -174,7 +175,12 @@ class Trainer:
     def find_gradients(self, batches: list[Batch]) -> tuple[float, int]:
         "Set the gradients to those of the mean loss over `batches`. Returns that loss, and the number of targets."
         self.optimizer.zero_grad()
-        expected, total, count = sum(len(batch.labels) for batch in batches), 0.0, 0
+        expected = sum(len(batch.labels) for batch in batches)
+        return self._mean(*self._accumulate(batches, expected), expected)
+
+    def _accumulate(self, batches: list[Batch], expected: int) -> tuple[float, int]:
+        "Add to the gradients, for a step of `expected` targets. Returns the summed loss, and the targets counted."
+        total, count = 0.0, 0
         with autograd.mixed_precision(self.mixed_precision), np.errstate(over="ignore", invalid="ignore"):
             for batch in batches:
                 if self._signals:
@@ -183,21 +189,40 @@ class Trainer:
                     batch_total, batch_count = summed_loss(self.trained, batch, self.loss)
                 (batch_total * (self._scale.value / expected)).backward()
                 total, count = total + batch_total.item(), count + batch_count
-            if count and (unscale := expected / count / self._scale.value) != 1:
+        return total, count
+
+    def _mean(self, total: float, count: int, expected: int) -> tuple[float, int]:
+        "Take the loss scale out of the gradients, and allow for a loss that counts its targets in its own way."
+        if count and (unscale := expected / count / self._scale.value) != 1:
+            with np.errstate(over="ignore", invalid="ignore"):
                 for gradient in gradients_of(self.optimizer.parameters()):
                     gradient *= unscale
         return total / count if count else math.nan, count
 
+    def _gradients_for(self, rows: Array) -> tuple[float, int]:
+        return self.find_gradients(self.loader.micro_batches(rows))
+
+    def _clip(self) -> float:
+        return optim.clip_grad_norm_(self.optimizer.parameters(), self.clip_norm or math.inf).item()
+
+    def _update(self) -> None:
+        if self.clip_value is not None:
+            optim.clip_grad_value_(self.optimizer.parameters(), self.clip_value)
+        self.optimizer.step()
+
+    def evaluate(self, data: Dataset | Loader, metrics: Sequence[str] = ()) -> dict[str, float]:
+        "The model's loss and `metrics` on held-out rows."
+        return evaluate(self.model, data, metrics, self.loss)
+
     def _take_step(self) -> Record | None:
         started = time.perf_counter()
         rows = self.loader.rows_at(self.step + 1)
-        parameters = self.optimizer.parameters()
         if hasattr(self.trained, "done"):
             self.trained.done = max(self.step / self.total_steps, self.seconds / self.duration)
-        loss, targets = self.find_gradients(self.loader.micro_batches(rows))
+        loss, targets = self._gradients_for(rows)
         if self._signals:
             return None
-        norm = optim.clip_grad_norm_(parameters, self.clip_norm or math.inf).item()
+        norm = self._clip()
         self.step += 1
         lengths = self.loader.dataset.lengths(rows)
         record = {
@@ -206,9 +231,7 @@ class Trainer:
             "tokens": len(rows) if lengths is None else int(lengths.sum()), "target_tokens": targets,
         } | self._judge(loss, norm)  # fmt: skip
         if "skipped" not in record:
-            if self.clip_value is not None:
-                optim.clip_grad_value_(parameters, self.clip_value)
-            self.optimizer.step()
+            self._update()
         self.optimizer.zero_grad()
         if self.scheduler is not None:
             self.scheduler.step()

@@ -14,7 +14,6 @@ from typing import Any
 from ..base.errors import InputError
 from ..data.batches import Dataset
 from ..data.loader import Loader
-from ..evaluation.held_out import evaluate
 from ..monitor.run import Record
 from .loop import Callback, Trainer
 
@@ -32,7 +31,7 @@ class Validation(Callback):
         by_epoch = self.every is None if self.every_epoch is None else self.every_epoch
         periods = [period for period in (self.every, by_epoch * len(trainer.loader)) if period]
         if trainer.finished or any(trainer.step % period == 0 for period in periods):
-            scores = evaluate(trainer.model, self.data, self.metrics, trainer.loss)
+            scores = trainer.evaluate(self.data, self.metrics)
             result = {"step": trainer.step} | {
                 f"val_{name}": scores[name] for name in ("loss", *self.metrics)
             }
