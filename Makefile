@@ -6,7 +6,7 @@ PEERS := .venv-peers/bin
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test test-peers bench lab text sync notebooks guides lint gates check-export docs
+.PHONY: help demo test mutants fuzz test-peers bench lab text sync notebooks guides lint gates check-export docs
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
@@ -19,6 +19,9 @@ test: .venv/.with-dev ## Run tests/ and every notebook but the guides, with no t
 	HF_HUB_OFFLINE=1 $(BIN)/nbdev-test --n-workers $(WORKERS) --skip-folder-re '^([_.0-9]|guides)'
 	$(BIN)/coverage combine -q
 	$(BIN)/python tools/gates.py coverage
+
+mutants: .venv/.with-dev ## Plant a seeded sample of faults in a copy of the package, and count those that the tests catch
+	$(BIN)/python tools/mutants.py $(ARGS)
 
 test-peers: .venv-peers/.with-peers .tools/llama ## Compare with PyTorch, transformers, PEFT, bitsandbytes, llama.cpp and scikit-learn
 	$(PEERS)/pytest -q tests/peers

@@ -12,8 +12,14 @@ from merging import make_family
 from support import chats, tiny_model, write_rows
 
 os.environ["MPLBACKEND"] = "agg"
+# A mutant needs only to fail: `make mutants` does not wait for the smallest example.
+phases = (
+    [hypothesis.Phase.explicit, hypothesis.Phase.generate]
+    if "MUTANTS" in os.environ
+    else list(hypothesis.Phase)
+)
 hypothesis.settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, max_examples=25
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=25, phases=phases
 )
 hypothesis.settings.load_profile("seeded")
 

@@ -1,24 +1,20 @@
+import json
+
 import numpy as np
 import pytest
 import torch
 from sklearn import metrics as sk
 
 import entrenar as en
-from entrenar import evaluation, kernels, optim
-from operations import CASES, draw_inputs
+from entrenar import evaluation, kernels
+from operations import CASES
+from trials import OPTIMIZERS, RECORD, STEERING, TRIALS, digest, operation, trajectory
 
 
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("name", CASES)
 def test_values_and_gradients(name, seed):
-    shapes, function = CASES[name]
-    results = []
-    for library, make in (en, en.Tensor), (torch, torch.tensor):
-        inputs = [make(x, requires_grad=True) for x in draw_inputs(shapes, seed)]
-        out = function(library, library.nn.functional, *inputs)
-        out.backward(make(np.random.default_rng(0).normal(size=out.shape)))
-        results.append([out.detach().numpy(), *(x.grad.numpy() for x in inputs)])
-    for ours, theirs in zip(*results):
+    for ours, theirs in zip(*(operation(library, name, seed) for library in (en, torch))):
         np.testing.assert_allclose(ours, theirs, rtol=1e-7, atol=1e-9, strict=True)
 
 
@@ -29,67 +25,22 @@ def test_bfloat16_rounds_as_torch_does():
     np.testing.assert_array_equal(kernels.encode(values.view(np.float32), "bfloat16").decoded(), expected)
 
 
-def trajectory(library, name, options, dtype=np.float32, schedule=None, clip=None):
-    """Two groups of weights under the same random gradients."""
-    rng, make = np.random.default_rng(0), en.Tensor if library is en else torch.tensor
-    weights = [make(rng.normal(size=shape).astype(dtype), requires_grad=True) for shape in [(3, 3001), (5,)]]
-    groups = [{"params": weights[:1]}, {"params": weights[1:], "lr": 0.03}]
-    optimizer, seen = getattr(library.optim, name)(groups, **options), []
-    scheduler = schedule and schedule(optim if library is en else torch.optim.lr_scheduler, optimizer)
-    for _ in range(20):
-        for weight in weights:
-            weight.grad = make(rng.normal(size=weight.shape).astype(dtype))
-        if clip:
-            clip(optim if library is en else torch.nn.utils, weights)
-        optimizer.step()
-        seen.append(np.concatenate([weight.detach().numpy().ravel() for weight in weights]))
-        if scheduler:
-            scheduler.step(*[rng.random()] * ("Plateau" in type(scheduler).__name__))
-    return np.array(seen)
-
-
 @pytest.mark.parametrize("dtype, tolerance", [(np.float32, 5e-6), (np.float64, 1e-12)])
-@pytest.mark.parametrize(
-    "name, options",
-    [
-        *[(name, {}) for name in ("SGD", "Adam", "AdamW", "RMSprop", "Adagrad")],
-        ("SGD", {"momentum": 0.9, "dampening": 0.3, "weight_decay": 0.1}),
-        ("SGD", {"momentum": 0.9, "nesterov": True}),
-        ("Adam", {"betas": (0.8, 0.7), "eps": 0.01, "weight_decay": 0.1, "amsgrad": True}),
-        ("AdamW", {"betas": (0.8, 0.7), "weight_decay": 0.3, "amsgrad": True}),
-        ("RMSprop", {"alpha": 0.9, "eps": 0.01, "momentum": 0.5, "centered": True, "weight_decay": 0.1}),
-        ("Adagrad", {"eps": 0.01, "weight_decay": 0.1}),
-    ],
-)
-def test_optimizers_step_for_step(name, options, dtype, tolerance):
-    ours, theirs = (trajectory(library, name, options, dtype) for library in (en, torch))
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_optimizers_step_for_step(name, dtype, tolerance):
+    ours, theirs = (trajectory(library, *OPTIMIZERS[name], dtype) for library in (en, torch))
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize(
-    "extra",
-    [
-        {"schedule": lambda s, o: s.ConstantLR(o)},
-        {"schedule": lambda s, o: s.LinearLR(o)},
-        {"schedule": lambda s, o: s.LinearLR(o, 1.0, 0.1, 15)},
-        {"schedule": lambda s, o: s.CosineAnnealingLR(o, 20, 1e-4)},
-        {"schedule": lambda s, o: s.StepLR(o, 3, 0.5)},
-        {"schedule": lambda s, o: s.ExponentialLR(o, 0.9)},
-        {"schedule": lambda s, o: s.OneCycleLR(o, 0.1, 21)},
-        {
-            "schedule": lambda s, o: s.OneCycleLR(
-                o, 0.1, 21, pct_start=0.5, anneal_strategy="linear", div_factor=3
-            )
-        },
-        {"schedule": lambda s, o: s.ReduceLROnPlateau(o, factor=0.5, patience=1, cooldown=2, min_lr=4e-4)},
-        {"schedule": lambda s, o: s.ReduceLROnPlateau(o, "max", 0.5, 2, 0.1, "abs")},
-        {"clip": lambda u, weights: u.clip_grad_norm_(weights, 95.0)},
-        {"clip": lambda u, weights: u.clip_grad_value_(weights, 0.5)},
-    ],
-)
-def test_schedules_and_clipping(extra):
-    ours, theirs = (trajectory(library, "AdamW", {}, np.float64, **extra) for library in (en, torch))
+@pytest.mark.parametrize("name", STEERING)
+def test_schedules_and_clipping(name):
+    ours, theirs = (trajectory(library, "AdamW", {}, np.float64, **STEERING[name]) for library in (en, torch))
     np.testing.assert_allclose(ours, theirs, rtol=0, atol=1e-12)
+
+
+def test_the_recorded_answers_are_pytorchs():
+    for name, recorded in json.loads(RECORD.read_text()).items():
+        assert digest(TRIALS[name](torch)) == pytest.approx(recorded, rel=1e-8, abs=1e-9), name
 
 
 @pytest.mark.parametrize("classes", [2, 5])
