@@ -19,11 +19,11 @@ from ..kernels import Array
 def _by_differences(evaluate: Callable[[], Tensor], x: Tensor, eps: float) -> Array:
     columns = []
     for at in np.ndindex(x.shape):
-        centre, sides = x.data[at], []
+        centre, sides = x.data[at].item(), []
         for step in eps, -eps:
             x.data[at] = centre + step
             with no_grad():
-                sides.append(evaluate().data.flatten())
+                sides.append(evaluate().numpy().flatten())
         x.data[at] = centre
         columns.append((sides[0] - sides[1]) / (2 * eps))
     return np.array(columns).T
@@ -35,7 +35,7 @@ def _by_rules(evaluate: Callable[[], Tensor], x: Tensor) -> Array:
     for j in range(out.numel() * out.requires_grad):
         x.grad = None
         out.backward(np.eye(1, out.numel(), j).reshape(out.shape), retain_graph=True)
-        jacobian[j] = 0 if x.grad is None else x.grad.data.ravel()
+        jacobian[j] = 0 if x.grad is None else x.grad.numpy().ravel()
     return jacobian
 
 

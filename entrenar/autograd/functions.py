@@ -16,6 +16,7 @@ import numpy as np
 from .. import kernels
 from .parameter import storage_of
 from .random import next_keys
+from .tape import array_of
 from .tensor import Tensor, as_tensor, record, where
 from ..kernels import Array, Stored
 
@@ -112,7 +113,7 @@ def scaled_dot_product_attention(
     if is_causal:
         scores = where(np.tri(scores.shape[-2], scores.shape[-1]), scores, -np.inf)
     if attn_mask is not None:
-        boolean = np.asarray(attn_mask).dtype == bool
+        boolean = array_of(attn_mask).dtype == bool
         scores = where(attn_mask, scores, -np.inf) if boolean else scores + as_tensor(attn_mask, scores)
     blind = np.isneginf(scores.data).all(-1, keepdims=True)  # a query that may see nothing gives zeros
     return dropout(where(blind, 0, where(blind, 0, scores).softmax(-1)), dropout_p) @ value

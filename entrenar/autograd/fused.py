@@ -84,6 +84,7 @@ def norm(
     input: Tensor, weight: Tensor, eps: float, centre: bool = False, bias: Tensor | None = None
 ) -> Tensor:
     "RMSNorm over the last axes, or with `centre`, LayerNorm."
+    input = as_tensor(input, weight)
     if input.dtype != np.float32 or weight.dtype != np.float32 or input.shape[-1:] != weight.shape:
         out = (functions.layer_norm if centre else functions.rms_norm)(input, weight.shape, weight, eps=eps)
         return out if bias is None else out + bias
@@ -139,27 +140,28 @@ def attention(
 LOGITS_AT_ONCE = 8_000_000  # just under the largest block that the allocator will reuse
 
 
-def token_chunks(tokens: int, vocabulary: int) -> list[slice]:
-    "Cut `tokens` into equal runs whose logits are small enough to hold."
-    count = max(1, -(-tokens // max(96, LOGITS_AT_ONCE // vocabulary)))
+def token_chunks(tokens: int, vocabulary: int, near: Any = None) -> list[slice]:
+    "Cut `tokens` into equal runs whose logits are small enough to hold, on the device of the array `near`."
+    count = max(1, -(-tokens // max(96, kernels.appetite(near) * LOGITS_AT_ONCE // vocabulary)))
     return [slice(tokens * i // count, tokens * (i + 1) // count) for i in range(count)]
 
 
-Score = Callable[[slice, Array], float]  # a chunk's summed loss; it overwrites the logits with their gradient
+Score = Callable[[slice, Array], Any]  # a chunk's summed loss; it overwrites the logits with their gradient
 
 
 def against(labels: Array) -> Score:
     "Cross-entropy as a score."
-    return lambda chunk, logits: float(kernels.cross_entropy(logits, labels[chunk]).sum(dtype=np.float64))
+    return lambda chunk, logits: kernels.cross_entropy(logits, labels[chunk]).sum(dtype=np.float64)
 
 
 def linear_loss(hidden: Tensor, weight: Tensor, score: Score) -> Tensor:
     "The summed loss of the logits `hidden @ weight.T`."
     x, w, loss = hidden.data, storage_of(weight), 0.0
     dx, dw = (
-        kernels.zeros(t.shape) if t.requires_grad and is_grad_enabled() else None for t in (hidden, weight)
+        kernels.zeros_like(t.data) if t.requires_grad and is_grad_enabled() else None
+        for t in (hidden, weight)
     )
-    for chunk in token_chunks(len(x), len(weight)):
+    for chunk in token_chunks(len(x), len(weight), x):
         logits = matmul(x[chunk], w, transposed=True)
         loss += score(chunk, logits)
         if dx is not None:
@@ -168,5 +170,7 @@ def linear_loss(hidden: Tensor, weight: Tensor, score: Score) -> Tensor:
             matmul(logits.T, x[chunk], add_to=dw)
         del logits
     return record(
-        np.float32(loss), (hidden, weight), lambda g: [None if d is None else g * d for d in (dx, dw)]
+        kernels.as_array(loss, np.float32),
+        (hidden, weight),
+        lambda g: [None if d is None else g * d for d in (dx, dw)],
     )

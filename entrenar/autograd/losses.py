@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from .tape import array_of
 from .tensor import Tensor, as_tensor, record, where
+from ..kernels import glance, to_host
 
 # %% ../../nbs/02_gradients/06_losses.ipynb #d6c1892c
 def _reduce(losses: Tensor, reduction: str, count: Any = None) -> Tensor:
@@ -52,14 +54,14 @@ def cross_entropy(
     ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0,
 ) -> Tensor:  # fmt: skip
     "The loss of logits [n, classes, ...] against class numbers [n, ...], or against probabilities."
-    axis, labels = min(1, input.ndim - 1), np.asarray(target)
+    axis, labels = min(1, input.ndim - 1), array_of(target)
     log_p, classes = input.log_softmax(axis), input.shape[axis]
     if weight is not None:
         log_p = log_p * np.asarray(weight).reshape(-1, *[1] * (input.ndim - 2))
     if labels.dtype.kind == "f":
         wanted = _matching(target, input) * (1 - label_smoothing) + label_smoothing / classes
         return _reduce(-(wanted * log_p).sum(axis), reduction)
-    counted = labels != ignore_index
+    counted = (labels := to_host(labels)) != ignore_index
     labels = np.where(counted, labels, 0)
     if labels.shape != input.shape[:axis] + input.shape[axis + 1 :] or np.any(
         (labels < 0) | (labels >= classes)
@@ -86,7 +88,7 @@ def binary_cross_entropy_with_logits(input: Tensor, target: Any, *, reduction: s
 def binary_cross_entropy(input: Tensor, target: Any, *, reduction: str = "mean") -> Tensor:
     "The loss of probabilities against targets between 0 and 1. As in PyTorch, a logarithm stops at -100."
     p, y = input.data, _matching(target, input)
-    if np.any((p < 0) | (p > 1)):
+    if glance((p < 0) | (p > 1)):
         raise ValueError(
             "Probabilities lie between 0 and 1. For logits, use binary_cross_entropy_with_logits."
         )

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from .tape import Recall
+from .tape import Recall, array_of
 from .tensor import Tensor
-from ..kernels import Array, Stored
+from ..kernels import Array, Stored, beside, device_of, to_device
 
 # %% ../../nbs/02_gradients/02_parameter.ipynb #09c147b8
 class Parameter(Tensor):
@@ -29,14 +29,24 @@ class Parameter(Tensor):
         if not isinstance(self.storage, Stored):
             return self.storage
         decoded = self.storage.decoded()
-        decoded.flags.writeable = False
+        if isinstance(decoded, np.ndarray):  # CuPy has no such flag
+            decoded.flags.writeable = False
         return decoded
 
     @data.setter
     def data(self, value: Array) -> None:
-        self.storage = np.asarray(value)
+        self.storage = beside(array_of(value), self.storage)
         if self._node is not None:
             self._node.shape, self._node.dtype = self.shape, self.dtype
+
+    @property
+    def device(self) -> str:
+        return device_of(self.storage)
+
+    def move(self, device: str) -> None:
+        "Put this very parameter, and its gradient, on a device. Stored bytes go as they are."
+        self.storage = to_device(self.storage, device)
+        self.grad = None if self.grad is None else self.grad.to(device)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Rule', 'Recall', 'setting', 'Node', 'mixed_precision', 'hold', 'backpropagate', 'is_grad_enabled', 'no_grad',
-           'Recorded']
+           'Recorded', 'array_of']
 
 # %% ../../nbs/02_gradients/00_tape.ipynb #ec1e4900
 import heapq
@@ -18,7 +18,16 @@ from typing import Any
 import numpy as np
 
 from ..base import spans
-from ..kernels import BYTES_PER_VALUE, Array, encode
+from entrenar.kernels import (
+    BYTES_PER_VALUE,
+    Array,
+    as_array,
+    device_of,
+    encode,
+    precision,
+    to_device,
+    to_host,
+)
 
 # %% ../../nbs/02_gradients/00_tape.ipynb #cbecd308
 Rule = Callable[[Array], Sequence[Any]]
@@ -49,18 +58,17 @@ class Node:
 
 # %% ../../nbs/02_gradients/00_tape.ipynb #71fe1637
 def _fit(gradient: Any, node: Node) -> Array:
-    array = np.asarray(gradient, node.dtype)
+    array = as_array(gradient, node.dtype)
     if array.shape == node.shape:
         return array
     extra = array.ndim - len(node.shape)
     if extra < 0 or any(size not in (1, given) for size, given in zip(node.shape, array.shape[extra:])):
         raise ValueError(f"A rule gave a gradient of shape {array.shape} for an input of shape {node.shape}.")
     stretched = [extra + axis for axis, size in enumerate(node.shape) if size == 1]
-    return np.asarray(array.sum(axis=(*range(extra), *stretched))).reshape(node.shape)
+    return as_array(array.sum(axis=(*range(extra), *stretched))).reshape(node.shape)
 
 # %% ../../nbs/02_gradients/00_tape.ipynb #9bac79df
 Recall = Callable[[], Array]
-_format = ContextVar("format", default="float32")
 
 
 def mixed_precision(dtype: str) -> AbstractContextManager[None]:
@@ -69,14 +77,14 @@ def mixed_precision(dtype: str) -> AbstractContextManager[None]:
         raise ValueError(
             f"Activations cannot be held as {dtype!r}. Choose from: {', '.join(BYTES_PER_VALUE)}."
         )
-    return setting(_format, dtype)
+    return setting(precision, dtype)
 
 
 def hold(array: Array) -> Recall:
     "Park an array until a rule wants it."
-    if _format.get() == "float32" or array.dtype != np.float32 or array.ndim < 2:
+    if precision.get() == "float32" or array.dtype != np.float32 or array.ndim < 2:
         return lambda: array
-    return encode(array, _format.get()).decoded
+    return encode(array, precision.get()).decoded
 
 # %% ../../nbs/02_gradients/00_tape.ipynb #57d0fdcf
 def _apply(node: Node, gradient: Array) -> Sequence[Any]:
@@ -148,7 +156,7 @@ class Recorded:
     _recall: Recall | None = None
 
     def __init__(self, data: Any, requires_grad: bool = False, dtype: Any = None) -> None:
-        array = np.asarray(data, dtype)
+        array = as_array(data.data if isinstance(data, Recorded) else data, dtype)
         if array.dtype.kind not in "biuf":
             raise TypeError(f"A tensor holds numbers, not {array.dtype}.")
         chosen = dtype is not None or hasattr(data, "dtype")
@@ -165,6 +173,11 @@ class Recorded:
     @property
     def dtype(self) -> np.dtype[Any]:
         return self.data.dtype
+
+    @property
+    def device(self) -> str:
+        "`cpu` or `cuda:N`."
+        return device_of(self.data)
 
     @property
     def ndim(self) -> int:
@@ -185,10 +198,10 @@ class Recorded:
         "Add this tensor's gradient to the `grad` of every leaf that it depends on."
         if self._node is None:
             raise RuntimeError("This tensor depends on nothing that requires a gradient.")
-        seed = np.asarray(gradient) if gradient is not None else np.ones(self.shape, self.dtype)
+        seed = np.ones(self.shape, self.dtype) if gradient is None else array_of(gradient)
         if seed.shape != self.shape or (gradient is None and seed.size != 1):
             raise RuntimeError(f"backward() needs a single number, or a gradient of shape {self.shape}.")
-        backpropagate(self._node, seed, retain_graph)
+        backpropagate(self._node, to_device(seed, self.device), retain_graph)
 
     def keep(self) -> Recall:
         "A function that gives this tensor's value back to a gradient rule."
@@ -204,8 +217,8 @@ class Recorded:
         return Recorded(array)
 
     def numpy(self) -> Array:
-        "The value, sharing this tensor's memory."
-        return self.data
+        "The value, sharing this tensor's memory. From a GPU it is a copy."
+        return to_host(self.data)
 
     def item(self) -> Any:
         return self.data.item()
@@ -220,7 +233,7 @@ class Recorded:
         return self.shape if dim is None else self.shape[dim]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self.data, dtype, copy=copy)
+        return np.array(self.numpy(), dtype, copy=copy)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -234,8 +247,9 @@ class Recorded:
         return float(self.item())
 
     def __repr__(self) -> str:
-        values = np.array2string(self.data, precision=4, separator=", ", prefix=f"{type(self).__name__}(")
-        return f"{type(self).__name__}({values}{', requires_grad=True' * self.requires_grad})"
+        values = np.array2string(self.numpy(), precision=4, separator=", ", prefix=f"{type(self).__name__}(")
+        place = f", device='{self.device}'" * (self.device != "cpu")
+        return f"{type(self).__name__}({values}{place}{', requires_grad=True' * self.requires_grad})"
 
     def __getstate__(self) -> dict[str, Any]:  # a copy is a leaf of its own
         return vars(self) | {"_node": self.requires_grad, "_recall": None}
@@ -245,17 +259,23 @@ class Recorded:
         self.requires_grad = state["_node"]
 
 
+def array_of(value: Any) -> Array:
+    "The array in a tensor or in anything like one, on the device where it is."
+    return value.data if isinstance(value, Recorded) else as_array(value)
+
+
+def _is_own(x: Array) -> bool:
+    "Whether an array is no view of another, and can be added to in place."
+    return not isinstance(x.base, type(x)) and x.flags.c_contiguous and getattr(x.flags, "writeable", True)
+
+
 def _leaf(tensor: Recorded) -> Node:
     reference = weakref.ref(tensor)  # the tensor holds the node, so this way round must be weak
 
     def accumulate(gradient: Array) -> tuple[()]:
         if (owner := reference()) is not None:
             if owner.grad is None:
-                owner.grad = owner._as_gradient(
-                    gradient.copy()
-                    if isinstance(gradient.base, np.ndarray)
-                    else np.require(gradient, None, ["C", "W"])
-                )
+                owner.grad = owner._as_gradient(gradient if _is_own(gradient) else gradient.copy())
             else:
                 owner.grad.data += gradient
         return ()

@@ -15,9 +15,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .. import kernels
-from .tape import Node, Recall, Recorded, Rule, is_grad_enabled
+from .tape import Node, Recall, Recorded, Rule, array_of, is_grad_enabled
 from ..base.spans import active, lap_forward
-from ..kernels import Array
+from ..kernels import Array, as_array, beside, device_of
 
 # %% ../../nbs/02_gradients/01_tensor.ipynb #8a49d020
 Dims = int | Sequence[int] | None
@@ -32,7 +32,7 @@ def record(
     If given, `recompute` makes the value again, so that later operations need not keep it.
     """
     out = Tensor.__new__(Tensor)
-    out.data = np.asarray(value)
+    out.data = as_array(value)
     nodes = [None if x is None else x._node for x in inputs]
     if any(nodes) and is_grad_enabled():
         out._node, out._recall = Node(out.data.shape, out.data.dtype, nodes, rule), recompute
@@ -44,9 +44,20 @@ def record(
 def as_tensor(value: Any, like: "Tensor | None" = None) -> "Tensor":
     "`value` as a tensor. Beside a float tensor, plain numbers, arrays and whole numbers take on its precision."
     floating = like is not None and like.dtype.kind == "f"
-    if isinstance(value, Tensor) and (value.dtype.kind == "f" or not floating):
-        return value
-    return Tensor(value, dtype=like.dtype if like is not None and floating else None)
+    if not isinstance(value, Tensor) or (floating and value.dtype.kind != "f"):
+        value = Tensor(value, dtype=like.dtype if like is not None and floating else None)
+    return _following(value, like) if kernels.gpu.name and like is not None else value
+
+
+def _following(x: "Tensor", like: "Tensor") -> "Tensor":
+    "Data on the host goes to the GPU that it meets. What needs a gradient moves only when it is told to."
+    if like.device in ("cpu", x.device):
+        return x
+    if x.requires_grad:
+        raise TypeError(
+            f"One tensor is on {like.device}, and another that needs a gradient is on the cpu. Move it with .to()."
+        )
+    return x.to(like.device)
 
 
 def _pair(a: Any, b: Any) -> tuple["Tensor", "Tensor"]:
@@ -128,8 +139,8 @@ def _index(x: "Tensor", index: Any) -> "Tensor":
     shape = x.shape
 
     def scatter(g: Array) -> tuple[Array]:
-        dx = np.zeros(shape, g.dtype)
-        if any(isinstance(part, np.ndarray | Sequence) for part in parts):
+        dx = np.zeros_like(g, shape=shape, order="C")
+        if any(isinstance(part, np.ndarray | type(g) | Sequence) for part in parts):
             np.add.at(dx, parts, g)
         else:
             dx[parts] = g
@@ -197,7 +208,7 @@ def _both_ways(
 
 
 def _comparison(compare: np.ufunc) -> Callable[[Any, Any], Any]:
-    return lambda a, b: Tensor(compare(a.data, b.data if isinstance(b, Tensor) else b))
+    return lambda a, b: Tensor(compare(a.data, b if np.isscalar(b) else beside(array_of(b), a.data)))
 
 
 def _sizes(sizes: tuple[Any, ...]) -> tuple[int, ...]:
@@ -340,8 +351,8 @@ class Tensor(Recorded):
         return self.permute(range(self.ndim)[::-1])
 
     def gather(self, dim: int, index: Any) -> "Tensor":
-        grid = list(np.indices(np.shape(index), sparse=True))
-        grid[dim] = np.asarray(index)
+        grid = list(np.indices((chosen := array_of(index)).shape, sparse=True))
+        grid[dim] = chosen
         return self[tuple(grid)]
 
     def detach(self) -> "Tensor":
@@ -354,6 +365,12 @@ class Tensor(Recorded):
         self.requires_grad = requires_grad
         return self
 
+    def to(self, device: str) -> "Tensor":
+        "This tensor on `cpu`, `cuda`, `cuda:N` or `auto`. Gradients find their way back."
+        if (device := kernels.choose_device(device)) == (home := self.device):
+            return self
+        return record(kernels.to_device(self.data, device), (self,), lambda g: (kernels.to_device(g, home),))
+
     def double(self) -> "Tensor":
         return record(self.data.astype(np.float64), (self,), lambda g: (g,))
 
@@ -363,7 +380,10 @@ class Tensor(Recorded):
 # %% ../../nbs/02_gradients/01_tensor.ipynb #86a3d71e
 def where(condition: Any, input: Any, other: Any) -> Tensor:
     "`input` where the condition holds, and `other` elsewhere."
-    mask, (a, b) = np.asarray(condition, bool), _pair(input, other)
+    mask, (a, b) = array_of(condition).astype(bool, copy=False), _pair(input, other)
+    if device_of(mask) != "cpu":
+        a, b = (x.to(device_of(mask)) for x in (a, b))
+    mask = beside(mask, a.data)
     return record(
         np.where(mask, a.data, b.data), (a, b), lambda g: (np.where(mask, g, 0), np.where(mask, 0, g))
     )

@@ -45,8 +45,8 @@ def identity(model: Any) -> str:
 
 
 def _likeliest(log_q: Array, k: int) -> tuple[Array, Array]:
-    ids = np.argpartition(log_q, -k, axis=1)[:, -k:].astype(np.int32)
-    return np.take_along_axis(log_q, ids, 1), ids
+    ids = np.argpartition(log_q, log_q.shape[1] - k, axis=1)[:, -k:].astype(np.int32)
+    return kernels.to_host(np.take_along_axis(log_q, ids, 1)), kernels.to_host(ids)
 
 
 def _block(teacher: Teacher, dataset: Dataset, rows: Array, k: int, width: int) -> dict[str, Array]:

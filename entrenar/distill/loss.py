@@ -24,26 +24,25 @@ class Opinion(NamedTuple):
 
 def soften(logits: Array, temperature: float) -> tuple[Array, Array]:
     "Probabilities at a temperature, and their logarithms."
-    log_p = np.multiply(logits, 1 / temperature, dtype=np.float32, order="C")
+    log_p = kernels.rows(logits) * np.float32(1 / temperature)
     p = log_p.copy()
     log_p -= kernels.softmax(p)[:, None]
     return p, log_p
 
 
-def _diverge(p: Array, log_p: Array, opinion: Opinion) -> tuple[float, Array]:
+def _diverge(p: Array, log_p: Array, opinion: Opinion) -> tuple[Any, Array]:
     "The summed divergence, and the teacher's probabilities with the rest shared out as the student would."
-    q = np.exp(opinion.log_q)
+    q = np.exp(log_q := kernels.beside(opinion.log_q, p))
     if opinion.ids is None:
-        return float(np.einsum("tv,tv->t", q, opinion.log_q - log_p).sum(dtype=np.float64)), q
+        return np.einsum("tv,tv->t", q, log_q - log_p).sum(dtype=np.float64), q
     kept, whole = (np.arange(len(p))[:, None], opinion.ids), p.copy()
     whole[kept] = 0
     p_rest, q_rest = np.maximum(whole.sum(1), 1e-30), np.maximum(1 - q.sum(1, dtype=np.float64), 1e-30)
     q_rest = p_rest if opinion.ids.shape[1] == p.shape[1] else q_rest
     whole *= (q_rest / p_rest).astype(np.float32)[:, None]
     whole[kept] = q
-    return float(
-        (q * (opinion.log_q - log_p[kept])).sum(dtype=np.float64) + (q_rest * np.log(q_rest / p_rest)).sum()
-    ), whole
+    rest = (q_rest * np.log(q_rest / p_rest)).sum()
+    return (q * (log_q - log_p[kept])).sum(dtype=np.float64) + rest, whole
 
 # %% ../../nbs/13_distill/00_loss.ipynb #08504610
 def distil(
@@ -53,11 +52,11 @@ def distil(
     width: int,
     temperature: float,
     alpha: float,
-) -> float:
+) -> Any:
     "The summed loss of some logits, given opinions whose weights add up to 1. The logits become its gradient."
     (p, log_p), loss = soften(logits[:, :width], temperature), 0.0
     if alpha < 1:
-        loss = (1 - alpha) * float(kernels.cross_entropy(logits, labels).sum(dtype=np.float64))
+        loss = (1 - alpha) * kernels.cross_entropy(logits, labels).sum(dtype=np.float64)
     logits *= 1 - alpha
     for weight, opinion in opinions:
         divergence, q = _diverge(p, log_p, opinion)

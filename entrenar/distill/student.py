@@ -57,6 +57,7 @@ class Distiller(nn.Module):
                     "Matching layers needs one teacher that runs beside the student, and no top_k."
                 )
             layers.fit_to(student.widths, only.model.widths)
+            layers.to(student.device)
 
     def forward(self, *inputs: Any) -> Tensor:
         return self.student(*inputs)
@@ -73,7 +74,7 @@ class Distiller(nn.Module):
         whole = sum(teacher.weight for teacher in self.teachers)
         asked = [(teacher.weight / whole, teacher.consider(batch, theirs)) for teacher in self.teachers]
 
-        def score(chunk: slice, logits: Array) -> float:
+        def score(chunk: slice, logits: Array) -> Any:
             opinions = [(weight, opinion(chunk)) for weight, opinion in asked]
             return distil(logits, batch.labels[chunk], opinions, self._width, self.temperature, self.alpha)
 

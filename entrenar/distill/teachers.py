@@ -17,7 +17,7 @@ from ..autograd import Tensor, no_grad
 from ..base.errors import InputError, brief
 from ..data.batches import Dataset
 from .loss import Opinion, soften
-from ..kernels import Array
+from ..kernels import Array, glance
 from ..models import CausalLM
 from ..models.predictor import Predictor
 
@@ -84,7 +84,7 @@ class Teacher:
         def opinion(chunk: slice) -> Opinion:
             with no_grad(), nn.module.evaluating(self.model.head):
                 logits = self.model.head(hidden[chunk]).data[:, self._columns]
-            if not np.isfinite(log_q := soften(logits, self._temperature)[1]).all():
+            if glance(~np.isfinite(log_q := soften(logits, self._temperature)[1])):
                 raise InputError(
                     f"The teacher {self.model.source} gives logits that are not finite. Fetch it again."
                 )

@@ -53,9 +53,10 @@ def probe(model: CausalLM, data: TokenDataset | None) -> TokenBatch:
     return TokenBatch.pack(rows)
 
 # %% ../../nbs/11_export/04_checking.ipynb #f19cf933
-def _once(forward: Callable[[Tensor], Tensor], weight: Stored, x: Tensor) -> Tensor:
+def _once(forward: Callable[[Tensor], Tensor], weight: Array | Stored, x: Tensor) -> Tensor:
     y = forward(x)
-    weight.let_go()
+    if isinstance(weight, Stored):
+        weight.let_go()
     return y
 
 
@@ -67,14 +68,14 @@ def log_probabilities(model: Any, batch: TokenBatch) -> Array:
         module: getattr(module, "base_layer", module) for module in model.modules() if module not in layers
     }
     forwards = {
-        module: functools.partial(_once, module.forward, Stored.of(inner.weight.storage))
+        module: functools.partial(_once, module.forward, inner.weight.storage)
         for module, inner in weights.items()
         if isinstance(inner, nn.Linear)
     }
     with rerouted(forwards), nn.module.evaluating(model), np.errstate(all="ignore"):
         logits = model.lm_head(
             model.hidden(batch.inputs, Layout(batch.offsets, batch.positions))[batch.targets]
-        ).data
+        ).numpy()
         logits -= logits.max(1, keepdims=True)
         return logits - np.log(np.exp(logits).sum(1, keepdims=True))
 

@@ -18,7 +18,7 @@ import numpy as np
 from ..base.errors import InputError, brief
 from ..base.files import PathLike, atomic, write_behind
 from ..base.spans import file_span
-from ..kernels import BYTES_PER_VALUE, Array, Stored
+from ..kernels import BYTES_PER_VALUE, Array, Stored, to_host
 
 # %% ../../nbs/06_formats/00_safetensors.ipynb #3f8f7105
 _FORMATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64", "BOOL": "bool"}
@@ -123,7 +123,7 @@ def _bytes(name: str, promised: Promise) -> Iterator[memoryview]:
         if format != promised.format or (piece is made and shape != promised.shape):
             raise ValueError(f"{name} was promised as {promised[:2]} and made as {format, shape}.")
         count += math.prod(shape)
-        yield np.ascontiguousarray(piece.data if isinstance(piece, Stored) else piece).data
+        yield np.ascontiguousarray(to_host(piece.data if isinstance(piece, Stored) else piece)).data
     if count != math.prod(promised.shape):
         raise ValueError(f"{name} was promised as {promised[:2]} and made with {count} values.")
 

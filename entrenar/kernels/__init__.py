@@ -1,14 +1,48 @@
-"""Private: arrays and stored weights in, arrays out."""
+"""Private: arrays and stored weights in, arrays out. Each kernel runs on the device where its arguments are."""
 
 from . import affine, blocks, k_quants, nf4  # noqa: F401  (each adds its formats to stored.PACKINGS)
-from .compiler import SIMD, Array, cache_folder, rows
-from .packed_attention import attention, attention_backward
-from .products import Tuning, matmul, tuning, use_blas
-from .rowwise import activate, activate_backward, cross_entropy, dropout, erf, norm, norm_backward, rotate, softmax
-from .scatter import add_rows, zeros
-from .stored import BYTES_PER_VALUE, Stored, encode
+from . import compiler, packed_attention, products, rowwise, scatter, stored, updates
+from .compiler import SIMD, Array, cache_folder
+from .devices import (
+    appetite,
+    as_array,
+    beside,
+    choose_device,
+    device_of,
+    dispatched,
+    glance,
+    gpu,
+    precision,
+    to_device,
+    to_host,
+    token_budget,
+)
+from .products import Tuning, tuning, use_blas
+from .scatter import zeros
+from .stored import BYTES_PER_VALUE, Stored
 from .threads import get_num_threads, set_num_threads
-from .updates import adam, rmsprop, sgd, shrink, sum_of_squares
+
+activate = dispatched(rowwise.activate)
+activate_backward = dispatched(rowwise.activate_backward)
+adam = dispatched(updates.adam)
+add_rows = dispatched(scatter.add_rows)
+attention = dispatched(packed_attention.attention)
+attention_backward = dispatched(packed_attention.attention_backward)
+cross_entropy = dispatched(rowwise.cross_entropy)
+dropout = dispatched(rowwise.dropout)
+encode = dispatched(stored.encode)
+erf = dispatched(rowwise.erf)
+matmul = dispatched(products.matmul)
+norm = dispatched(rowwise.norm)
+norm_backward = dispatched(rowwise.norm_backward)
+rmsprop = dispatched(updates.rmsprop)
+rotate = dispatched(rowwise.rotate)
+rows = dispatched(compiler.rows)
+sgd = dispatched(updates.sgd)
+shrink = dispatched(updates.shrink)
+softmax = dispatched(rowwise.softmax)
+sum_of_squares = dispatched(updates.sum_of_squares)
+zeros_like = dispatched(scatter.zeros_like)
 
 __all__ = [
     "BYTES_PER_VALUE",
@@ -16,29 +50,20 @@ __all__ = [
     "Array",
     "Stored",
     "Tuning",
-    "activate",
-    "activate_backward",
-    "adam",
-    "add_rows",
-    "attention",
-    "attention_backward",
+    "appetite",
+    "as_array",
+    "beside",
     "cache_folder",
-    "cross_entropy",
-    "dropout",
-    "encode",
-    "erf",
+    "choose_device",
+    "device_of",
     "get_num_threads",
-    "matmul",
-    "norm",
-    "norm_backward",
-    "rmsprop",
-    "rotate",
-    "rows",
+    "glance",
+    "gpu",
+    "precision",
     "set_num_threads",
-    "sgd",
-    "shrink",
-    "softmax",
-    "sum_of_squares",
+    "to_device",
+    "to_host",
+    "token_budget",
     "tuning",
     "use_blas",
     "zeros",

@@ -20,6 +20,7 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from .compiler import WIDTH, Array, Bytes, Ints, Kernel, OutRows, OutView, Rows, helper, rows
+from .devices import to_host
 from .threads import Scratch, parallel
 from .vectors import FLOATS, INTS, VECTOR, Vector, emit_load, lowering, store
 
@@ -155,8 +156,8 @@ class Stored:
 
     @classmethod
     def of(cls, array: "Array | Stored") -> "Stored":
-        "View an array as stored float32."
-        if isinstance(array, Stored):
+        "View an array as stored float32. What is on a GPU is copied to the host."
+        if isinstance(array := to_host(array), Stored):
             return array
         return cls(rows(np.atleast_1d(array)).view(np.uint8), "float32", array.shape)
 

@@ -43,7 +43,7 @@ def elementwise(function: Callable[..., None]) -> Callable[..., None]:
         else:
             function(0, None, *[np.atleast_1d(x) if isinstance(x, np.ndarray) else x for x in arguments])
 
-    run.__doc__ = inspect.getdoc(function)
+    run.__name__, run.__doc__ = function.__name__, inspect.getdoc(function)
     return run
 
 # %% ../../nbs/01_kernels/07_updates.ipynb #849a8302
@@ -114,8 +114,12 @@ def shrink(chunk: int, _: Scratch, x: OutFloats, factor: float) -> None:
         store(x, at, factor * load(x, at))
 
 
-def sum_of_squares(x: Array) -> float:
-    "The squared length of `x`."
+def sum_of_squares(*arrays: Array) -> Any:
+    "The squared length of all these arrays together, as a number on their device."
+    return sum(map(_squared_length, arrays), 0.0)
+
+
+def _squared_length(x: Array) -> float:
     if x.dtype != np.float32:
         return float(np.square(x).sum())
     partial = np.empty(-(-x.size // CHUNK), np.float32)

@@ -31,6 +31,7 @@ class LoraLayer(nn.Module):
         self._unmerged: list[Parameter] = []
         self._squares: tuple[Any, Any] = (None, None)  # of which weight, and each output's sum of them
         self.add_factors()
+        self.to(self.weight.device)
         if use_dora:
             self.lora_magnitude_vector = Parameter(self._lengths())
 
@@ -59,7 +60,7 @@ class LoraLayer(nn.Module):
 
     def _lengths(self) -> Array:
         (up, down), stored = self.factors(), self.weight.storage
-        if self._squares[0] is not stored:
+        if self._squares[0] is not stored:  # also after a move to another device
             self._squares = stored, np.square(self.weight.data).sum(1 - self.output_axis)
         along = 2 * kernels.matmul(down, stored, transposed=not self.output_axis).T
         along += kernels.matmul(up, kernels.matmul(down, down, transposed=True), scale=self.scale)
@@ -70,25 +71,29 @@ class LoraLayer(nn.Module):
         return None if self.lora_magnitude_vector is None else self.lora_magnitude_vector / self._lengths()
 
     def folded(self) -> Array:
-        "The weight with the update added, as a new float32 array."
-        weight, (up, down) = kernels.Stored.of(self.weight.storage).decoded(), self.factors()
+        "The weight with the update added, as a new float32 array on the host."
+        weight, (up, down) = (
+            kernels.Stored.of(self.weight.storage).decoded(),
+            map(kernels.to_host, self.factors()),
+        )
         if self.merged:
             return weight
         kernels.matmul(*((down.T, up.T) if self.output_axis else (up, down)), scale=self.scale, add_to=weight)
         if (stretch := self.stretch()) is not None:
-            weight *= np.expand_dims(stretch.data, 1 - self.output_axis)
+            weight *= np.expand_dims(stretch.numpy(), 1 - self.output_axis)
         return weight
 
     def merge(self) -> None:
         "Fold the update into the weight, so that a call costs one product."
         if not self.merged:
-            folded = Parameter(self.folded(), requires_grad=False)
+            folded = Parameter(kernels.to_device(self.folded(), self.device), requires_grad=False)
             self._unmerged.append(self.base_layer.weight)
             self.base_layer.weight = folded
 
     def unmerge(self) -> None:
         "Go back to the original weight and a separate update."
         if self.merged:
+            self._unmerged[-1].move(self.weight.device)
             self.base_layer.weight = self._unmerged.pop()
 
 # %% ../../nbs/07_lora/00_layer.ipynb #85ecdf0a

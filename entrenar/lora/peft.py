@@ -239,11 +239,12 @@ def load(model: Model, folder: PathLike) -> Model:
     _check_fit(tensors, _expected(model, sizes, whole, config.use_dora) | shapes)
     wrap(model, sizes, config.lora_dropout, config.use_rslora, whole, config.use_dora)
     for name, parameter in adapter_parameters(model).items():
-        parameter.data[...] = values_of(tensors[name])
+        parameter.data = values_of(tensors[name]).astype(parameter.dtype, copy=False)
     for path, name in bases.items():
-        if not np.array_equal(values_of(tensors[name]), (layer := lora_layers(model)[path]).weight.data):
+        if not np.array_equal(values_of(tensors[name]), (layer := lora_layers(model)[path]).weight.numpy()):
             layer.base_layer.weight, vars(layer)["brings_its_base"] = (
                 Parameter(values_of(tensors[name]), False),
                 True,
             )
+            layer.to(model.device)
     return model

@@ -32,7 +32,7 @@ class Cache:
         "Add new tokens' keys and values, and return all of them."
         end, held = self.length + len(k), self._arrays.get(layer)
         if held is None or held.shape[1] < end:
-            self._arrays[layer] = np.empty((2, 2 * end, k.shape[1]), np.float32)
+            self._arrays[layer] = np.empty_like(k.data, shape=(2, 2 * end, k.shape[1]), order="C")
             self._arrays[layer][:, : self.length] = 0 if held is None else held[:, : self.length]
         keys, values = self._arrays[layer]
         keys[self.length : end], values[self.length : end] = k.data, v.data
@@ -115,15 +115,15 @@ class CausalLM(Network):
     def outputs(self, batch: TokenBatch) -> Array:
         "The likeliest token for each target."
         hidden = self.before_head(batch)
-        chunks = fused.token_chunks(len(hidden), self.vocab_size)
-        return np.concatenate([self.lm_head(hidden[chunk]).data.argmax(-1) for chunk in chunks])
+        chunks = fused.token_chunks(len(hidden), self.vocab_size, hidden.data)
+        return np.concatenate([self.lm_head(hidden[chunk]).argmax(-1).numpy() for chunk in chunks])
 
     @no_grad()
     def _next_logits(self, ids: Sequence[int], cache: Cache) -> Array:
         layout = Layout(np.array([0, len(ids)]), cache.length + np.arange(len(ids)), cache)
         hidden = self.hidden(np.array(ids), layout)
         cache.length += len(ids)
-        return self.lm_head(hidden[-1:]).data[0]
+        return self.lm_head(hidden[-1:]).numpy()[0]
 
     def generate_ids(
         self,

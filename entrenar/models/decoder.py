@@ -14,7 +14,7 @@ from pydantic import PositiveInt
 from .. import nn
 from ..autograd import Tensor, fused
 from ..base.errors import InputError
-from ..kernels import Array
+from ..kernels import Array, beside
 from .causal import CausalLM, Layout
 from .network import ACTIVATIONS, Settings
 from .rope import Rope
@@ -180,7 +180,11 @@ class Decoder(CausalLM):
             [bool(layer.self_attn.window) for layer in self.model.layers],
         )
         angles = {
-            kind: c.rope(kind).angles(layout.positions, c.head_dim, self.max_length) for kind in set(sliding)
+            kind: tuple(
+                beside(part, x.data)
+                for part in c.rope(kind).angles(layout.positions, c.head_dim, self.max_length)
+            )
+            for kind in set(sliding)
         }
         for layer, kind in zip(self.model.layers, sliding):
             x = layout.note(layer(x, layout, angles[kind]))

@@ -16,7 +16,7 @@ from ..autograd import Tensor, fused, is_grad_enabled, mixed_precision, record
 from ..autograd.random import narrowed
 from ..base.files import parse_settings
 from ..data.tokenizer import Tokenizer
-from ..kernels import Array
+from ..kernels import Array, as_array
 
 # %% ../../nbs/09_models/02_network.ipynb #0e390853
 def head_loss(head: Any, hidden: Tensor, score: fused.Score, places: Array) -> Tensor:
@@ -26,7 +26,7 @@ def head_loss(head: Any, hidden: Tensor, score: fused.Score, places: Array) -> T
     inputs = [Tensor(hidden.data, hidden.requires_grad), *(p for p in head.parameters() if p.requires_grad)]
     earlier, loss = [x.grad for x in inputs], 0.0
     head.zero_grad()
-    for chunk in fused.token_chunks(len(hidden), head.out_features):
+    for chunk in fused.token_chunks(len(hidden), head.out_features, hidden.data):
         with narrowed(places[chunk]), mixed_precision("float32"):
             logits = head(inputs[0][chunk])
             loss += score(chunk, gradient := logits.data.copy())
@@ -36,7 +36,9 @@ def head_loss(head: Any, hidden: Tensor, score: fused.Score, places: Array) -> T
     for x, grad in zip(inputs, earlier):
         x.grad = grad
     return record(
-        np.float32(loss), [hidden, *inputs[1:]], lambda g: [None if d is None else g * d.data for d in found]
+        as_array(loss, np.float32),
+        [hidden, *inputs[1:]],
+        lambda g: [None if d is None else g * d.data for d in found],
     )
 
 # %% ../../nbs/09_models/02_network.ipynb #2c6babbf

@@ -39,7 +39,7 @@ class Predictor(Network):
     @no_grad()
     def outputs(self, batch: Any) -> Array:
         "Each row's logits, or its number in the target's own units."
-        out, target = self.head(self.before_head(batch)).data, self.features.target
+        out, target = self.head(self.before_head(batch)).numpy(), self.features.target
         return (
             out[:, 0].astype(np.float64) * target.scale + target.mean
             if self.features.task == "regression"

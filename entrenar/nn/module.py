@@ -15,6 +15,7 @@ import numpy as np
 
 from ..autograd import Parameter, Tensor
 from ..base import InputError
+from ..kernels import choose_device
 
 # %% ../../nbs/03_nn/00_module.ipynb #93c9bd1f
 class Module:
@@ -83,6 +84,18 @@ class Module:
                 )
         for name, value in values.items():
             own[name].data = value
+
+    @property
+    def device(self) -> str:
+        "Where the first parameter is."
+        return next((parameter.device for parameter in self.parameters()), "cpu")
+
+    def to(self, device: str) -> Self:
+        "Move every parameter to `cpu`, `cuda`, `cuda:N` or `auto`."
+        device = choose_device(device)
+        for parameter in self.parameters():
+            parameter.move(device)
+        return self
 
     def train(self, mode: bool = True) -> Self:
         "Switch dropout on, or off."

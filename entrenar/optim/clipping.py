@@ -28,7 +28,7 @@ def gradients_of(parameters: Tensor | Iterable[Tensor]) -> list[Array]:
 def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> Tensor:
     "Scale the gradients so that their joint length is at most `max_norm`. Returns the length before."
     gradients = gradients_of(parameters)
-    norm = math.sqrt(sum(map(kernels.sum_of_squares, gradients)))
+    norm = math.sqrt(float(kernels.sum_of_squares(*gradients)))
     if math.isfinite(norm) and (factor := max_norm / (norm + 1e-6)) < 1:
         for gradient in gradients:
             kernels.shrink(gradient, factor)

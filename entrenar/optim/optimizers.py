@@ -15,6 +15,7 @@ import numpy as np
 
 from .. import kernels
 from ..autograd import Tensor
+from ..autograd.tape import array_of
 from ..base.errors import InputError, suggest
 from ..kernels import Array
 
@@ -67,7 +68,9 @@ class Optimizer:
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    gradient = np.asarray(parameter.grad, parameter.dtype).reshape(parameter.shape)
+                    gradient = kernels.as_array(array_of(parameter.grad), parameter.dtype).reshape(
+                        parameter.shape
+                    )
                     state = self.state.setdefault(parameter, {"step": 0})
                     state["step"] += 1
                     self.update(parameter.data, gradient, state, group)
@@ -104,15 +107,19 @@ class Optimizer:
             raise InputError(
                 "The saved optimizer had parameters of other shapes. Build the model in the same way."
             )
-        self.state = state
+        self.state = {p: _placed(saved, p.device) for p, saved in state.items()}
         for group, saved in zip(self.param_groups, groups):
             group.update(saved | {"params": group["params"]})
+
+
+def _placed(state: dict[str, Any], device: str) -> dict[str, Any]:
+    return {name: kernels.to_device(x, device) if hasattr(x, "shape") else x for name, x in state.items()}
 
 
 def _slot(state: dict[str, Any], name: str, weight: Array, wanted: Any = True) -> Array:
     "A state array that starts at zero, or an empty one where an option leaves it unused."
     if wanted and name not in state:
-        state[name] = np.zeros(weight.shape, weight.dtype)
+        state[name] = np.zeros_like(weight, order="C")
     return state[name] if wanted else np.empty(0, weight.dtype)
 
 # %% ../../nbs/04_optim/00_optimizers.ipynb #688f5483
@@ -184,7 +191,9 @@ class LAMB(Optimizer):
         direction = weight.copy()
         _adam(direction, gradient, state, group, -1, 0, group["weight_decay"])
         size, length = self._over_shards(kernels.sum_of_squares(weight), kernels.sum_of_squares(direction))
-        weight -= group["lr"] * (math.sqrt(size / length) if size and length else 1) * direction
+        still = (size == 0) | (length == 0)
+        trust = np.where(still, 1.0, np.sqrt(size / (length + still)))
+        weight -= kernels.as_array(group["lr"] * trust, weight.dtype) * direction
 
 # %% ../../nbs/04_optim/00_optimizers.ipynb #22460772
 class RMSprop(Optimizer):

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from .. import nn
 from ..autograd import Parameter, Tensor, record
 from ..base.errors import InputError, brief
-from ..kernels import Stored, encode
+from ..kernels import Stored, encode, to_device
 from ..kernels.stored import packing_of
 from .arrays import fitting, format_named, holding, quantize
 
@@ -41,13 +41,14 @@ def quantize_model(model: Model, type: str = "nf4", exclude: Sequence[str] = ())
                 f"No module is named {brief(name)}. Give a part of a path, such as down_proj or layers.0."
             )
     for path, layer in inner_layers(model).items():
-        source = Stored.of(layer.weight.storage)
+        source, device = Stored.of(layer.weight.storage), layer.device
         if not packing_of(source.format) and not any(f".{name}." in f".{path}." for name in exclude):
             with holding(f"{path}.weight", format):
                 layer.weight = Parameter(
                     encode(source, fitting(format, layer.in_features)), requires_grad=False
                 )
             source.let_go()
+            layer.to(device)
             vars(model)["quantized_as"] = {
                 "type": format,
                 "exclude": list(exclude),
@@ -57,14 +58,13 @@ def quantize_model(model: Model, type: str = "nf4", exclude: Sequence[str] = ())
 # %% ../../nbs/05_quant/02_layers.ipynb #b8a050ed
 def straight_through(input: Tensor, rounded: Any) -> Tensor:
     "A tensor with the value `rounded`, whose gradient goes to `input` unchanged."
-    return record(rounded, (input,), lambda g: (g,))
+    return record(to_device(rounded, input.device), (input,), lambda g: (g,))
 
 
 def fake_quantize(input: Tensor, type: str) -> Tensor:
     "`input` quantized and dequantized, with a straight-through gradient."
-    return straight_through(
-        input, quantize(input.data, type).dequantize().astype(input.dtype).reshape(input.shape)
-    )
+    rounded = quantize(input.numpy(), type).dequantize().astype(input.dtype).reshape(input.shape)
+    return straight_through(input, rounded)
 
 # %% ../../nbs/05_quant/02_layers.ipynb #d8732c45
 @contextmanager

@@ -54,7 +54,9 @@ def save_checkpoint(trainer: Trainer, folder: Path) -> None:
         for number, state in optimizer["state"].items()
         for name, value in state.items()
     }
-    arrays = {name: value for name, value in flat.items() if isinstance(value, np.ndarray)}
+    arrays = {
+        name: value for name, value in flat.items() if isinstance(value, (np.ndarray, *kernels.gpu.types))
+    }
     with atomic(folder) as partial:
         for name, tensors in zip(_FILES, (_trained(trainer), arrays)):
             save_safetensors(partial / name, tensors)
@@ -92,7 +94,7 @@ def load_weights(trainer: Trainer, folder: Path) -> None:
             f"{folder} holds other weights than this model trains. Build the model as it was built then."
         )
     for name, array in own.items():
-        array[...] = values_of(saved[name])
+        array[...] = kernels.beside(values_of(saved[name]), array)
 
 
 def load_checkpoint(trainer: Trainer, folder: Path) -> None:

@@ -188,7 +188,7 @@ class Trainer:
 
     def _accumulate(self, batches: list[Batch], expected: int) -> tuple[float, int]:
         "Add to the gradients, for a step of `expected` targets. Returns the summed loss, and the targets counted."
-        total, count = 0.0, 0
+        totals, count = [], 0  # they are read at the end, so that no micro-batch waits for a GPU
         with autograd.mixed_precision(self.mixed_precision), np.errstate(over="ignore", invalid="ignore"):
             for batch in batches:
                 if self._signals:
@@ -197,8 +197,9 @@ class Trainer:
                     batch_total, batch_count = summed_loss(self.trained, batch, self.loss)
                 with span("backward", "phase"):
                     (batch_total * (self._scale.value / expected)).backward()
-                total, count = total + batch_total.item(), count + batch_count
-        return total, count
+                totals.append(batch_total.detach())
+                count += batch_count
+        return sum((total.item() for total in totals), 0.0), count
 
     def _mean(self, total: float, count: int, expected: int) -> tuple[float, int]:
         "Take the loss scale out of the gradients, and allow for a loss that counts its targets in its own way."

@@ -39,7 +39,7 @@ def calibrate(
 
     def watch(name: str, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         with holding(f"The input of {name}", roundings[name].format):
-            seen[name].observe(x.data)
+            seen[name].observe(x.numpy())
         return forward(x)
 
     seen, layers = (
