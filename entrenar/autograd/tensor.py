@@ -351,7 +351,7 @@ class Tensor(Recorded):
         return self.permute(range(self.ndim)[::-1])
 
     def gather(self, dim: int, index: Any) -> "Tensor":
-        grid = list(np.indices((chosen := array_of(index)).shape, sparse=True))
+        grid: list[Array] = list(np.indices((chosen := array_of(index)).shape, sparse=True))
         grid[dim] = chosen
         return self[tuple(grid)]
 

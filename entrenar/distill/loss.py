@@ -7,7 +7,7 @@ __all__ = ['Opinion', 'soften', 'distil']
 
 # %% ../../nbs/13_distill/00_loss.ipynb #abc34f64
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
