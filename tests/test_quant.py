@@ -10,7 +10,7 @@ import pytest
 
 import entrenar as en
 from entrenar import kernels
-from entrenar.quant.arrays import BLOCK_TYPES
+from entrenar.base.types import BLOCK_TYPES
 from entrenar.quant.layers import inner_layers
 from support import assert_close
 from wide import adapted, wide_model
@@ -47,7 +47,7 @@ def test_blocks_agree_with_the_gguf_package(type):
 
 
 @pytest.mark.parametrize(
-    ("type", "width"), [*((t, 1024) for t in BLOCK_TYPES + OWN), *((t, 803) for t in OWN)]
+    ("type", "width"), [*((t, 1024) for t in [*BLOCK_TYPES, *OWN]), *((t, 803) for t in OWN)]
 )
 def test_products_read_every_format(type, width):
     weight = kernels.encode(normal(101, width), type)

@@ -17,6 +17,7 @@ import typer
 
 from .. import __version__
 from ..base.errors import InputError, RunError, near, printable, say
+from ..base.types import FILE_TYPES, FLOAT_TYPES, OWN_TYPES
 
 # %% ../../nbs/19_cli/03_commands.ipynb #c418f71d
 app = typer.Typer(
@@ -263,10 +264,7 @@ CheckRows = Annotated[
         metavar="FILE", help="Rows to check the result on. By default, the run's, or a built-in text."
     ),
 ]
-_TYPES = (
-    "For GGUF: q4_k_m, q5_k_m, q6_k, q8_0, q4_0, q4_1, q5_0 or q5_1. For a folder: nf4, int2, int4, int8, uint2, uint4 or uint8. "
-    "For both: f32, f16 or bf16."
-)
+_TYPES = f"For GGUF: {', '.join(FILE_TYPES)}. For a folder: {', '.join([*FLOAT_TYPES, *OWN_TYPES])}."
 
 
 @app.command()

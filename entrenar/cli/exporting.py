@@ -17,10 +17,10 @@ from ..data.reading import read_rows
 from ..data.tokens import TokenDataset
 from ..export import Report, export_adapter, export_model
 from ..formats.gguf_file import is_gguf
+from ..formats.runs import manifest_behind
 from ..manifest.reading import load_manifest
 from ..manifest.schema import Data
 from ..models import CausalLM, load_model
-from ..training.folder import holds_run
 
 # %% ../../nbs/19_cli/01_exporting.ipynb #f43325cc
 def _rows_to_check_on(model: Any, file: Path | None, *sources: str | None) -> TokenDataset | None:
@@ -28,13 +28,7 @@ def _rows_to_check_on(model: Any, file: Path | None, *sources: str | None) -> To
         if file:
             raise InputError("--data is for checking a text model. Remove it.")
         return None
-    runs = [
-        folder
-        for source in filter(None, sources)
-        for folder in (Path(source), Path(source).parent)
-        if holds_run(folder)
-    ]
-    data = load_manifest(runs[-1] / "manifest.yaml").data if runs else Data()
+    data = load_manifest(manifest).data if (manifest := manifest_behind(*sources)) else Data()
     own = [
         Path(path) for path in (data.val, data.test, data.source, data.train) if path and Path(path).is_file()
     ]

@@ -15,6 +15,7 @@ from typing import Any
 
 from ..base.errors import InputError, brief
 from ..base.files import read_json
+from ..base.waiting import counted
 from ..data.cells import clean
 from ..data.reading import Row, format_of, read_rows
 from ..data.tables import Table, guess_type
@@ -127,7 +128,7 @@ def _data(path: Path) -> dict[str, Any]:
         ),
         path,
     )
-    found["rows"] = f"{len(sample) + sum(1 for _ in rows):,}"
+    found["rows"] = f"{len(sample) + sum(1 for _ in counted(rows, 'Reading further rows')):,}"
     for name in sample.columns:
         present = [cell for cell in sample.cells(name) if clean(cell)]
         kind = "list" if present and str(present[0]).startswith("[") else guess_type(sample.cells(name))

@@ -20,26 +20,16 @@ from ..data.reading import find_name, format_of, read_rows
 from ..data.tables import Table
 from ..data.tokens import TokenDataset
 from ..evaluation import evaluate
+from ..formats.runs import manifest_behind
 from ..manifest.reading import load_manifest
 from ..manifest.rules import TASK_METRICS
 from ..models import Encoder, load_model
 from ..models.predictor import Predictor
-from ..training.folder import holds_run
 
 # %% ../../nbs/19_cli/00_scoring.ipynb #65886b38
 def _reading_of(*sources: str | None) -> dict[str, Any]:
-    folders = [
-        folder
-        for source in filter(None, sources)
-        for folder in (Path(source), Path(source).parent)
-        if holds_run(folder)
-    ]
-    keys = {"max_length", "input_column", "output_column"}
-    return (
-        load_manifest(folders[-1] / "manifest.yaml").data.model_dump(include=keys, exclude_none=True)
-        if folders
-        else {}
-    )
+    path, keys = manifest_behind(*sources), {"max_length", "input_column", "output_column"}
+    return load_manifest(path).data.model_dump(include=keys, exclude_none=True) if path else {}
 
 
 def _read_as(model: Predictor, reading: dict[str, Any]) -> None:

@@ -127,6 +127,9 @@ class ArrayDataset:
     def __len__(self) -> int:
         return len(self.inputs)
 
+    def __repr__(self) -> str:
+        return f"ArrayDataset(inputs={list(self.inputs.shape)}, labels={list(self.labels.shape)})"
+
     def batch(self, rows: Array) -> ArrayBatch:
         return ArrayBatch(Tensor(self.inputs[rows]), self.labels[rows], mix(rows), rows)
 

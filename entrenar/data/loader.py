@@ -16,6 +16,7 @@ import numpy as np
 
 from ..autograd.random import mix
 from ..base.errors import InputError
+from ..base.waiting import Wait
 from .batches import Batch, Dataset
 from ..kernels import Array
 
@@ -115,6 +116,13 @@ class Loader:
                 for i in range(0, len(rows), self.batch_size)
             ]
         return [self.dataset.batch(rows[group]) for group in deal(lengths, self.token_budget)]
+
+    def counted(self, doing: str) -> Iterator[Batch]:
+        "The first epoch's micro-batches, with progress if they take long."
+        wait = Wait(f"{doing} rows", self._used)
+        for batch in self:
+            yield batch
+            wait.advance(len(getattr(batch, "rows", batch.labels)))
 
     def __iter__(self) -> Iterator[Batch]:
         "The first epoch's micro-batches."

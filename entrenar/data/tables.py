@@ -12,6 +12,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ..base.errors import InputError, brief
+from ..base.waiting import counted
 from .cells import clean, day_comes_first, decimal_mark, to_date, to_number
 from .reading import Row, column_named, find_name
 from ..kernels import Array
@@ -21,7 +22,7 @@ class Table:
     "The rows of one file."
 
     def __init__(self, rows: Iterable[Row], name: object) -> None:
-        self.rows, self.name = list(rows), name
+        self.rows, self.name = list(counted(rows, "Reading rows")), name
         self.columns = list(dict.fromkeys(column for row in self.rows for column in row.fields))
         if not self.rows:
             raise InputError(f"{name} has no rows. Check that it is the right file.")

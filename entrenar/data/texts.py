@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import InputError, say
+from ..base.waiting import counted
 from .batches import TokenBatch, digest
 from .features import Features
 from .tables import Table
@@ -52,7 +53,7 @@ class TextFeatures(Features):
         cells = [cell for table in tables for cell in table.cells(self.inputs[0].name)]
         texts = ["" if cell is None else str(cell).encode(errors="replace").decode() for cell in cells]
         backend, ids, cut = self.tokenizer.backend, list[Array](), 0
-        for first in range(0, len(texts), 1000):
+        for first in counted(range(0, len(texts), 1000), "Tokenizing texts, in thousands"):
             for encoding in backend.encode_batch(texts[first : first + 1000], add_special_tokens=False):
                 room = self.max_length - backend.num_special_tokens_to_add(False)
                 cut += len(encoding) > room

@@ -67,6 +67,10 @@ class Tokenizer:
     def __len__(self) -> int:
         return self.backend.get_vocab_size()
 
+    def __repr__(self) -> str:
+        stops = [self.decode([token]) for token in self.stop_ids]
+        return f"Tokenizer({len(self):,} tokens, {'a' if self.template else 'no'} chat template, stops at {stops})"
+
     def encode(self, text: str) -> list[int]:
         "The ids of a plain text."
         return self.backend.encode(text, add_special_tokens=self.adds_to(text)).ids

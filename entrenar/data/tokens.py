@@ -10,7 +10,6 @@ import array
 import hashlib
 import itertools
 import tempfile
-import time
 import weakref
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,8 +17,9 @@ from typing import Any
 
 import numpy as np
 
-from ..base.errors import InputError, say
+from ..base.errors import InputError, brief, say
 from ..base.files import PathLike
+from ..base.waiting import counted
 from .batches import TokenBatch
 from .examples import Example, to_examples
 from .reading import Row, column_named, read_rows
@@ -79,15 +79,11 @@ class TokenDataset:
         labels = array.array("q")
         codes = dict[str, int]()
         before = self.counts.copy()
-        reported = time.monotonic()
         self._file.seek(4 * self._offsets[-1])
-        for row, example in self._examples(source):
+        for row, example in counted(self._examples(source), "Tokenizing rows"):
             if self._append(example, row.place):
                 value = row.fields[column_named(label_by, row.fields, row.place)] if label_by else None
                 labels.append(codes.setdefault(str(value), len(codes)))
-            if time.monotonic() > reported + 10:
-                say(f"Reading {row.place}")
-                reported = time.monotonic()
         self._report(source if isinstance(source, PathLike) else None, len(labels), self.counts - before)
         return np.array(labels)
 
@@ -141,6 +137,10 @@ class TokenDataset:
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
+
+    def __repr__(self) -> str:
+        sizes = f"{len(self):,} rows, {self.counts['tokens']:,} tokens, {self.counts['targets']:,} of them targets"
+        return f"TokenDataset({sizes}{f', first {brief(self.show(0), 400)}' if len(self) else ''})"
 
     def __getitem__(self, row: int) -> Example:
         row = range(len(self))[row]

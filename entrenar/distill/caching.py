@@ -8,7 +8,6 @@ __all__ = ['FORMAT_VERSION', 'BLOCK', 'identity', 'CachedTeacher', 'cached']
 # %% ../../nbs/13_distill/02_caching.ipynb #f7061da4
 import hashlib
 import itertools
-import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,9 @@ import numpy as np
 
 from .. import kernels
 from ..autograd import Tensor, fused
-from ..base.errors import InputError, clock, say
+from ..base.errors import InputError, say
 from ..base.files import PathLike, to_json
+from ..base.waiting import counted
 from ..data.batches import Dataset, digest
 from ..data.loader import Loader
 from .loss import Opinion
@@ -128,13 +128,7 @@ def cached(
     say(
         f"The teacher has {sum(len(rows[first:][:BLOCK]) for first in missing):,} of {len(rows):,} rows still to read. Its cache is {name}."
     )
-    began = reported = time.monotonic()
-    for done, first in enumerate(missing, 1):
+    for first in counted(missing, f"The teacher is reading, in blocks of {BLOCK} rows"):
         found = _block(teacher, dataset, rows[first : first + BLOCK], min(top_k, width), width)
         save_safetensors(place / f"{first // BLOCK}.safetensors", found)
-        if (now := time.monotonic()) > reported + 10:
-            say(
-                f"Teacher: block {done:,} of {len(missing):,}, {clock((now - began) * (len(missing) / done - 1))} left"
-            )
-            reported = now
     return CachedTeacher(place, rows, temperature, teacher.weight)

@@ -7,7 +7,7 @@ __all__ = ['Loss', 'summed_loss', 'evaluate', 'confusion']
 
 # %% ../../nbs/10_evaluation/01_held_out.ipynb #a02d9633
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -44,7 +44,9 @@ def evaluate(
     scored = [name for name in metrics if name in METRICS]
     total, count, labels, outputs = 0.0, 0, [], []
     with nn.module.evaluating(model):
-        for batch in data if isinstance(data, Loader) else Loader(data, 256, shuffle=False):
+        for batch in (data if isinstance(data, Loader) else Loader(data, 256, shuffle=False)).counted(
+            "Scoring"
+        ):
             batch_total, batch_count = summed_loss(model, batch, loss)
             total, count = total + batch_total.item(), count + batch_count
             if scored:
@@ -59,8 +61,10 @@ def evaluate(
     return result | {"target_tokens": count}
 
 
-def confusion(model: Any, batches: Iterable[Batch]) -> list[list[int]]:
+def confusion(model: Any, loader: Loader) -> list[list[int]]:
     "Each pair of a true class and a chosen one that occurs, with how often."
     with nn.module.evaluating(model):
-        pairs = np.concatenate([np.c_[batch.labels, model.outputs(batch).argmax(-1)] for batch in batches])
+        pairs = np.concatenate(
+            [np.c_[batch.labels, model.outputs(batch).argmax(-1)] for batch in loader.counted("Classifying")]
+        )
     return np.column_stack(np.unique(pairs, axis=0, return_counts=True)).tolist()

@@ -18,6 +18,7 @@ import numpy as np
 from .. import nn
 from ..autograd import Parameter, Tensor, fused, no_grad
 from ..base.errors import RunError, brief, say
+from ..base.waiting import Wait
 from ..data.batches import TokenBatch
 from ..data.tokenizer import Tokenizer
 from ..data.tokens import TokenDataset
@@ -27,7 +28,7 @@ from ..lora.adapt import lora_layers
 from ..lora.layer import LoraEmbedding
 from ..models.causal import CausalLM, Layout
 from ..models.weights import SavedWeights
-from ..quant.layers import rerouted
+from ..quant.layers import inner_layers, rerouted
 
 # %% ../../nbs/11_export/04_checking.ipynb #a2d51c16
 TEXT = (
@@ -53,21 +54,22 @@ def probe(model: CausalLM, data: TokenDataset | None) -> TokenBatch:
     return TokenBatch.pack(rows)
 
 # %% ../../nbs/11_export/04_checking.ipynb #f19cf933
-def _once(forward: Callable[[Tensor], Tensor], weight: Stored, x: Tensor) -> Tensor:
+def _once(forward: Callable[[Tensor], Tensor], weight: Stored, wait: Wait, x: Tensor) -> Tensor:
     y = forward(x)
     weight.let_go()
+    wait.advance()
     return y
 
 
 @no_grad()
-def log_probabilities(model: Any, batch: TokenBatch) -> Array:
+def log_probabilities(model: Any, batch: TokenBatch, wait: Wait) -> Array:
     "For each target, the log-probability of every token."
     layers = [layer.base_layer for layer in lora_layers(model).values()]
     weights = {
         module: getattr(module, "base_layer", module) for module in model.modules() if module not in layers
     }
     forwards = {
-        module: functools.partial(_once, module.forward, Stored.of(inner.weight.storage))
+        module: functools.partial(_once, module.forward, Stored.of(inner.weight.storage), wait)
         for module, inner in weights.items()
         if isinstance(inner, nn.Linear)
     }
@@ -79,7 +81,7 @@ def log_probabilities(model: Any, batch: TokenBatch) -> Array:
         return logits - np.log(np.exp(logits).sum(1, keepdims=True))
 
 
-def _as_merged(conversion: Conversion, reloaded: Any, batch: TokenBatch) -> Array:
+def _as_merged(conversion: Conversion, reloaded: Any, batch: TokenBatch, wait: Wait) -> Array:
     def forward(name: str, bias: Parameter | None, x: Tensor) -> Tensor:
         weight, rounding = (
             merged(conversion.sources[name]),
@@ -102,7 +104,7 @@ def _as_merged(conversion: Conversion, reloaded: Any, batch: TokenBatch) -> Arra
             for name in layers.keys() & conversion.sources
         }
     ):
-        return log_probabilities(model, batch)
+        return log_probabilities(model, batch, wait)
 
 # %% ../../nbs/11_export/04_checking.ipynb #191fa5b9
 def compare(trained: Array, other: Array, labels: Array) -> dict[str, float]:
@@ -150,10 +152,11 @@ def check_stages(conversion: Conversion, reloaded: Any, batch: TokenBatch) -> di
     model: Any = conversion.model
     if model.tokenizer is not None:
         _check_tokenizer(model.tokenizer, reloaded.tokenizer)
-    trained = log_probabilities(model, batch)
+    wait = Wait("Checking the export, in layers", 3 * (len(inner_layers(model)) + 1))
+    trained = log_probabilities(model, batch, wait)
     stages = {"trained": compare(trained, trained, batch.labels)}
-    stages["merged"] = compare(trained, _as_merged(conversion, reloaded, batch), batch.labels)
-    stages["quantized"] = compare(trained, log_probabilities(reloaded, batch), batch.labels)
+    stages["merged"] = compare(trained, _as_merged(conversion, reloaded, batch, wait), batch.labels)
+    stages["quantized"] = compare(trained, log_probabilities(reloaded, batch, wait), batch.labels)
     lossless = conversion.aware or not any(record["error"] for record in conversion.records)
     for name, scores in stages.items():
         if not math.isfinite(scores["kl"]):

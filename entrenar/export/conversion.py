@@ -8,14 +8,13 @@ __all__ = ['plain_tensors', 'base_of', 'merged', 'Conversion']
 # %% ../../nbs/11_export/00_conversion.ipynb #d848b04c
 import functools
 import math
-import time
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from .. import nn
 from ..autograd import Parameter
-from ..base.errors import say
+from ..base.waiting import Wait
 from ..formats.safetensors import Promise
 from ..kernels import Stored
 from ..lora.adapt import lora_layers
@@ -51,7 +50,8 @@ class Conversion:
     aware: bool = False
 
     def __post_init__(self) -> None:
-        self.sources, self._reported = plain_tensors(self.model), time.monotonic()
+        self.sources = plain_tensors(self.model)
+        self._wait = Wait("Writing tensors", len(self.sources))
         self.shapes = {
             name.replace(".base_layer.", "."): p.shape for name, p in self.model.named_parameters()
         }
@@ -87,7 +87,5 @@ class Conversion:
         result = self.encoded(name, merged(self.sources[name]), format)
         self.checksums[name] = zlib.crc32(result.data.data)
         base_of(self.sources[name]).let_go()
-        if time.monotonic() > self._reported + 10:
-            say(f"Writing tensor {len(self.records)} of {len(self.sources)}")
-            self._reported = time.monotonic()
+        self._wait.advance()
         return result

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..base.errors import InputError, suggest
 from ..base.files import PathLike, atomic, refuse_to_overwrite, write_json
+from ..base.types import BLOCK_TYPES, FLOAT_TYPES
 from .conversion import Conversion
 from ..formats.gguf_file import is_gguf
 from ..formats.packed import packed
@@ -19,7 +20,7 @@ from ..kernels import BYTES_PER_VALUE
 from ..models.causal import CausalLM
 from ..models.encoder import Encoder
 from ..models.network import Network
-from ..quant.arrays import BLOCK_TYPES, FLOAT_TYPES, format_named
+from ..quant.arrays import format_named
 from ..quant.layers import inner_layers
 
 # %% ../../nbs/11_export/01_folder.ipynb #7230a5f8

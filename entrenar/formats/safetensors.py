@@ -79,16 +79,14 @@ class Safetensors(Mapping[str, Array | Stored]):
             else data.view(format).reshape(shape)
         )
 
+    def __repr__(self) -> str:
+        return f"Safetensors({str(self.path)!r}, {len(self)} tensors: {brief(list(self), 300)})"
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
 
     def __len__(self) -> int:
         return len(self._entries)
-
-    def release(self) -> None:
-        "Stop counting the pages read so far as our memory. The views stay valid."
-        if hasattr(mmap, "MADV_DONTNEED"):
-            self._map.madvise(mmap.MADV_DONTNEED)
 
 
 def values_of(tensor: Array | Stored) -> Array:

@@ -14,11 +14,11 @@ from ..data.features import Column, fit_target
 from ..data.reading import column_named, find_name
 from ..data.tables import Table, task_of
 from ..data.tokenizer import load_tokenizer
+from ..formats.runs import result_in
 from ..kernels import Array
 from .schema import Manifest
 from .subjects import TableSubject, refuse_misfits, settle_length
 from ..models import Encoder, load_model
-from ..models.loading import result_in
 
 # %% ../../nbs/18_manifest/06_classifying.ipynb #72999351
 def text_and_target(table: Table, text: str | None, target: str | None) -> tuple[str, str]:

@@ -14,7 +14,7 @@ from typing import Any
 from .. import nn, optim
 from ..autograd import Parameter
 from ..base.errors import InputError, brief
-from .rules import split_shares, watched_metrics
+from .rules import has_momentum, split_shares, watched_metrics
 from .schema import VARIANTS, Manifest, Optimizer, Scheduler, Split
 from ..monitor.run import Record
 from ..training import Callback, Trainer
@@ -34,7 +34,7 @@ def fill_defaults(m: Manifest) -> None:
     )
     _fill(
         m.scheduler,
-        {"cycle_momentum": False} if (m.scheduler.name, m.optimizer.name) == ("one_cycle", "adagrad") else {},
+        {"cycle_momentum": has_momentum(m.optimizer.name)} if m.scheduler.name == "one_cycle" else {},
     )
     _fill(m.scheduler, VARIANTS["scheduler"][m.scheduler.name])
     if new:

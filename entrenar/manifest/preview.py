@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..base.errors import clock
+from ..base.errors import clock, say
 from ..data.tokens import TokenDataset
 from .job import Job, Source, settle
 from ..training import Trainer
@@ -26,6 +26,7 @@ def _measure(trainer: Trainer, rows: np.ndarray) -> tuple[float, int]:
         rows[np.argsort(-lengths)[: loader.batch_size]] if lengths is not None else rows[: loader.batch_size]
     )
     trainer.trained.train()
+    say("Running the largest micro-batch twice, to measure its time and memory.")
     for _ in range(2):  # the first time, kernels load and memory is fresh
         started = time.perf_counter()
         trainer.find_gradients([timed := max([*largest, *batches], key=lambda batch: len(batch.keys))])

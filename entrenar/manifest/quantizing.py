@@ -51,7 +51,7 @@ def _roundings(settings: Quantize, trainer: Trainer, rows: Array | None) -> dict
         calibrate(
             model,
             roundings,
-            Loader(loader.dataset, loader.batch_size, False, rows=chosen),
+            Loader(loader.dataset, loader.batch_size, False, rows=chosen).counted("Calibrating on"),
             calibration.method,
             percentile,
         )

@@ -21,6 +21,7 @@ from ..base.files import remove, write_json, write_text
 from ..data.tokens import TokenDataset
 from ..evaluation.held_out import confusion, evaluate
 from ..export import Report, export_model, save_model
+from ..formats.runs import holds_run
 from ..kernels import Array
 from .job import Job, Source, held_out, model_fingerprint, settle
 from .parts import metrics_for
@@ -33,7 +34,7 @@ from ..models import Encoder, load_model
 from ..monitor.report import write_report
 from ..monitor.run import Run
 from ..training import Callback, Checkpoints, LivePlot, Progress, TensorBoard, Trainer
-from ..training.folder import RunLog, holds_run, locked, outputs_in, sweep
+from ..training.folder import RunLog, locked, outputs_in, sweep
 from ..training.progress import in_notebook, unit_of
 from ..training.tuner import fastest, tuned
 from ..training.validation import Best

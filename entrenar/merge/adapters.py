@@ -15,6 +15,7 @@ import numpy as np
 
 from ..base.errors import InputError, brief
 from ..base.files import write_json
+from ..base.waiting import counted
 from ..formats.safetensors import Promise, save_safetensors
 from ..kernels import Array
 from ..lora import peft
@@ -98,7 +99,9 @@ def merged_adapter(
     }
     parents = {name: Parent(name, {}, zeros | changes.get(name, {})) for name in [*changes, ZERO]}
     result, squares = Adapter("The result", first.base, first.revision, {}, {}, first.options), np.zeros(2)
-    for name, step in plan(over_zero(recipe), parents, Vocabulary(None), seed).items():
+    for name, step in counted(
+        plan(over_zero(recipe), parents, Vocabulary(None), seed).items(), "Merging updates"
+    ):
         delta = step.run()
         if name in ranks:
             b, a, found = factored(delta, rank or (len(delta.factors[1]) if delta.factors else ranks[name]))
@@ -141,7 +144,8 @@ def extracted(model: Parent, base: Parent, rank: int) -> tuple[Adapter, float]:
     options = {"task_type": "CAUSAL_LM" if causal else None, "fan_in_fan_out": base.is_turned("")}
     result, squares, whole = Adapter("The result", None, None, {}, {}, options), np.zeros(2), set[str]()
     tensors = model.tensors
-    for name in sorted(tensors, key=lambda name: len(tensors[name].shape) == 2):  # biases first
+    biases_first = sorted(tensors, key=lambda name: len(tensors[name].shape) == 2)
+    for name in counted(biases_first, "Extracting from tensors"):
         module, delta = name.rpartition(".")[0], tensors[name] - base.tensors[name]
         is_matrix = (
             layer_of(name) and len(delta.shape) == 2 and name.endswith(".weight") and module not in whole

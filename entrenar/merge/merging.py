@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from ..base.errors import InputError, brief, say
+from ..base.errors import InputError, brief, near, printable, say
 from ..base.files import PathLike
 from ..formats.hub import hub_id
 from .adapters import extracted, merged_adapter, over_zero
@@ -25,7 +25,7 @@ from .plan import check_counts, made_alike, planned_model
 from .recipes import Recipe, idle_parameters, read_recipe
 from .search import Judge, rounded, search_values, searched_names, with_values
 from .vocabulary import Vocabulary, choose_template, realign, shared_vocabulary, tokenizer_in
-from .writing import card, check_output, write
+from .writing import card, check_output, loss_table, write
 
 # %% ../../nbs/12_merge/10_merging.ipynb #8658a37a
 def recipe_for(
@@ -150,7 +150,7 @@ def _idle_filters(recipe: Recipe, names: Sequence[str]) -> Iterator[str]:
             yield f"the filter {brief(text)} is part of no tensor's name, so it has no effect."
 
 # %% ../../nbs/12_merge/10_merging.ipynb #5222d2dc
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Merged:
     "What a merge made."
 
@@ -161,6 +161,10 @@ class Merged:
     )  # by model, then by file; the last is the result's
     chosen: dict[str, float] = field(default_factory=dict)  # by a search: `t`, or each model's weight
     kept: float | None = None  # for an adapter: the share of the update's squared norm that its rank holds
+
+    def __repr__(self) -> str:
+        losses = [loss_table(self.losses)] if self.losses else []
+        return printable("\n".join([f"Merged into {near(self.path)}, by:\n", self.recipe, *losses]))
 
 
 def _judged(

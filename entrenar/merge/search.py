@@ -18,6 +18,7 @@ import numpy as np
 
 from ..base.errors import InputError
 from ..base.files import PathLike
+from ..base.waiting import counted
 from ..data.tokenizer import Tokenizer, load_tokenizer
 from ..data.tokens import TokenDataset
 from ..kernels import Array, Stored, encode
@@ -74,7 +75,9 @@ class Judge:
         if words.places and own and words.folder and (words.grown or difference(own, words.folder)):
             datasets = self._read(load_tokenizer(own), model.config["vocab_size"])
         network = build(
-            model.config, {name: _stored(tensor) for name, tensor in model.tensors.items()}, model.name
+            model.config,
+            {name: _stored(tensor) for name, tensor in counted(model.tensors.items(), "Merging tensors")},
+            model.name,
         ).eval()
         return {str(file): evaluate(network, rows)["loss"] for file, rows in zip(self.files, datasets)}
 

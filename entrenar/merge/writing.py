@@ -8,7 +8,6 @@ __all__ = ['SHARD_BYTES', 'loss_table', 'card', 'check_output', 'write']
 # %% ../../nbs/12_merge/09_writing.ipynb #dfba9486
 import json
 import re
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,8 +15,9 @@ from pathlib import Path
 import numpy as np
 import yaml
 
-from ..base.errors import InputError, brief, printable, say
+from ..base.errors import InputError, brief, printable
 from ..base.files import PathLike, atomic, refuse_to_overwrite, write_text
+from ..base.waiting import Wait
 from ..formats.hub import hub_id
 from ..formats.safetensors import Promise
 from ..formats.weights import write_weights
@@ -94,18 +94,15 @@ def _encoded(name: str, tensor: Stream, format: str) -> Iterator[Array | Stored]
 
 class _Progress:
     def __init__(self, format: str | None) -> None:
-        self.format, self.promised, self.made, self.reported = format, 0, 0, time.monotonic()
+        self.format, self.wait = format, Wait("Merging tensors")
 
     def promise(self, name: str, tensor: Stream) -> Promise:
-        self.promised += 1
+        self.wait.total += 1
         format = self.format or tensor.format
         return Promise(format, tensor.shape, partial(self._make, name, tensor, format))
 
     def _make(self, name: str, tensor: Stream, format: str) -> Iterator[Array | Stored]:
-        self.made += 1
-        if time.monotonic() > self.reported + 10:
-            say(f"Merging tensor {self.made:,} of {self.promised:,}.")
-            self.reported = time.monotonic()
+        self.wait.advance()
         return _encoded(name, tensor, format)
 
 

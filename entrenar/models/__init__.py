@@ -1,5 +1,6 @@
 """Architectures, and loading them."""
 
+from . import bert, gemma, gpt2, qwen  # noqa: F401  (each adds its classes to network.ARCHITECTURES)
 from .causal import CausalLM
 from .encoder import Encoder
 from .llama import Llama

@@ -54,7 +54,9 @@ class Predictor(Network):
             rows = Table((Row(dict(row), f"Row {n}") for n, row in enumerate(rows, 1)), "The data")
         classes, found = self.features.target.vocabulary, dict[int, Any]()
         with nn.module.evaluating(self):
-            for batch in Loader(self.features.dataset([rows], labelled=False), 256, shuffle=False):
+            for batch in Loader(self.features.dataset([rows], labelled=False), 256, shuffle=False).counted(
+                "Predicting"
+            ):
                 out, numbers = self.outputs(batch), vars(batch)["rows"]
                 found.update(zip(numbers, [classes[i] for i in out.argmax(-1)] if classes else out.tolist()))
         return [found[row] for row in range(len(rows))]

@@ -36,7 +36,7 @@ class TableConfig(pydantic.BaseModel, extra="forbid"):
 class TableModel(Predictor):
     "Linear layers with ReLU between them, from a table's columns to a class or a number."
 
-    settings_type = TableConfig
+    model_type, settings_type = "entrenar_table", TableConfig
 
     def __init__(self, config: dict[str, Any], weights: Weights | None = None) -> None:
         settings = TableConfig.read(config, "The model's config")

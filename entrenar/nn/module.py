@@ -6,6 +6,7 @@
 __all__ = ['Module', 'holding', 'place', 'evaluating', 'ModuleList', 'Sequential']
 
 # %% ../../nbs/03_nn/00_module.ipynb #bdf67e5c
+import itertools
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -17,6 +18,11 @@ from ..autograd import Parameter, Tensor
 from ..base import InputError
 
 # %% ../../nbs/03_nn/00_module.ipynb #93c9bd1f
+def _likeness(name: str, module: "Module") -> tuple[str, str]:
+    "Numbered neighbours that print alike are printed once."
+    return "" if name.isdecimal() else name, repr(module)
+
+
 class Module:
     "The base of every layer and model. Subclasses set attributes and define `forward`."
 
@@ -107,7 +113,12 @@ class Module:
         shapes = [
             f"{name}={list(part.shape)}" for name, part in vars(self).items() if isinstance(part, Parameter)
         ]
-        children = "".join(f"\n{name}: {child!r}" for name, child in self.named_children())
+        children = ""
+        for text, group in itertools.groupby(self.named_children(), lambda pair: _likeness(*pair)):
+            first, *rest = [name for name, _ in group]
+            children += (
+                f"\n{first}-{rest[-1]}: {1 + len(rest)} x {text[1]}" if rest else f"\n{first}: {text[1]}"
+            )
         return f"{type(self).__name__}({', '.join(shapes)}{textwrap.indent(children, '  ')})"
 
 # %% ../../nbs/03_nn/00_module.ipynb #1a9931df

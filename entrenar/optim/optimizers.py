@@ -53,6 +53,14 @@ class Optimizer:
             raise InputError("A parameter was given to the optimizer twice. Give each once.")
         self.param_groups.append(group)
 
+    def __repr__(self) -> str:
+        groups = [
+            f"{sum(p.numel() for p in group['params']):,} parameters: "
+            + ", ".join(f"{k}={group[k]}" for k in self.defaults)
+            for group in self.param_groups
+        ]
+        return f"{type(self).__name__}({'; '.join(groups)})"
+
     def parameters(self) -> list[Tensor]:
         "The parameters of all groups, in order."
         return [parameter for group in self.param_groups for parameter in group["params"]]

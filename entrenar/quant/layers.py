@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 from .. import nn
 from ..autograd import Parameter, Tensor, record
 from ..base.errors import InputError, brief
+from ..base.waiting import counted
 from ..kernels import Stored, encode
 from ..kernels.stored import packing_of
-from .arrays import fitting, format_named, holding, quantize
+from .arrays import fitting, format_named, quantize, refusing_overflow
 
 # %% ../../nbs/05_quant/02_layers.ipynb #ac6f5ea7
 Model = TypeVar("Model", bound=nn.Module)
@@ -40,10 +41,10 @@ def quantize_model(model: Model, type: str = "nf4", exclude: Sequence[str] = ())
             raise InputError(
                 f"No module is named {brief(name)}. Give a part of a path, such as down_proj or layers.0."
             )
-    for path, layer in inner_layers(model).items():
+    for path, layer in counted(inner_layers(model).items(), "Quantizing layers"):
         source = Stored.of(layer.weight.storage)
         if not packing_of(source.format) and not any(f".{name}." in f".{path}." for name in exclude):
-            with holding(f"{path}.weight", format):
+            with refusing_overflow(f"{path}.weight", format):
                 layer.weight = Parameter(
                     encode(source, fitting(format, layer.in_features)), requires_grad=False
                 )

@@ -119,6 +119,9 @@ class Trainer:
         self.failure: str | None = None
         self._signals: list[int] = []
 
+    def __repr__(self) -> str:
+        return f"Trainer({type(self.model).__name__}, {self.optimizer}, at step {self.step})"
+
     @property
     def finished(self) -> bool:
         "Whether the step just taken was the last."

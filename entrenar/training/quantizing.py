@@ -17,7 +17,7 @@ from ..evaluation.held_out import summed_loss
 from ..export.conversion import merged
 from ..lora.layer import LoraLinear
 from ..monitor.run import Record
-from ..quant.arrays import holding
+from ..quant.arrays import refusing_overflow
 from ..quant.layers import rerouted, straight_through
 from ..quant.ranges import Inputs, Rounding
 from .loop import Callback, Trainer
@@ -38,7 +38,7 @@ def calibrate(
     "Give each rounding the column factors that suit its layer's inputs."
 
     def watch(name: str, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        with holding(f"The input of {name}", roundings[name].format):
+        with refusing_overflow(f"The input of {name}", roundings[name].format):
             seen[name].observe(x.data)
         return forward(x)
 
@@ -78,7 +78,7 @@ class QuantizationAware(Callback):
 
     def _observe(self) -> None:
         for name, rounding in self.roundings.items():
-            with holding(name, rounding.format):
+            with refusing_overflow(name, rounding.format):
                 rounding.observe(_exact(self._layers[name]))
 
     def on_step(self, trainer: Trainer, record: Record) -> None:

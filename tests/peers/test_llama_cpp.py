@@ -6,7 +6,7 @@ import pytest
 
 import entrenar as en
 import llama_cpp
-from entrenar.export.gguf_writing import FILE_TYPES
+from entrenar.base.types import FILE_TYPES
 from entrenar.formats.gguf_file import Gguf
 from support import SMOL, assert_close, tiny_model
 from wide import HARD_TEXT, TOKENIZERS, adapted, wide_model
