@@ -18,6 +18,7 @@ import numpy as np
 from .. import kernels, lora
 from ..base.errors import InputError, say
 from ..base.files import remove, write_json, write_text
+from ..base.traces import tracing
 from ..data.tokens import TokenDataset
 from ..evaluation.held_out import confusion, evaluate
 from ..export import Report, export_model, save_model
@@ -85,7 +86,7 @@ def _cross_validate(job: Job, folds: Sequence[Mapping[str, Array]], log: RunLog)
         if not (folder / "summary.json").exists() or Run(folder).status != "completed":
             say(f"Fold {number} of {len(folds)}")
             trainer, fold_log = job.trainer(rows), RunLog(folder, log.summary)
-            with fold_log.recording(trainer):
+            with tracing(folder), fold_log.recording(trainer):
                 _close(job.m, trainer, fold_log, _fit(job, trainer, fold_log, ()))
         finals.append(Run(folder).summary["final"])
     scores = {name: [float(final[name]) for final in finals] for name in finals[0] if name.startswith("val_")}
@@ -97,13 +98,7 @@ def _cross_validate(job: Job, folds: Sequence[Mapping[str, Array]], log: RunLog)
     return {"cross_validation": {"folds": len(folds), "metrics": spread}}
 
 # %% ../../nbs/18_manifest/11_running.ipynb #51481f95
-def _check_folder(m: Manifest, source: Source, resume: bool, force: bool) -> None:
-    folder = Path(str(m.output.dir))
-    ours, started = [path.resolve() for path in outputs_in(folder)], holds_run(folder)
-    if resume and force:
-        raise InputError("--resume continues a run and --force starts it over. Pass one.")
-    if resume and (started or ours in ([], [(folder / "manifest.yaml").resolve()])):
-        return
+def _check_inputs_survive(m: Manifest, source: Source, replaced: Sequence[Path]) -> None:
     inputs = [
         source if isinstance(source, str | Path) else None,
         m.model.source,
@@ -112,11 +107,19 @@ def _check_folder(m: Manifest, source: Source, resume: bool, force: bool) -> Non
         *(teacher.source for teacher in (m.distillation.faculty if m.distillation else [])),
     ]
     for given in filter(None, [*inputs, *data_files(m).values()]):
-        if any(
-            Path(str(given)).resolve().is_relative_to(path) or Path(str(given)).resolve() == path.parent
-            for path in ours
-        ):
+        place = Path(str(given)).resolve()
+        if any(place.is_relative_to(path) or place == path.parent for path in replaced):
             raise InputError(f"This run would replace {given}, which it reads. Choose another output.dir.")
+
+
+def _check_folder(m: Manifest, source: Source, resume: bool, force: bool) -> None:
+    folder = Path(str(m.output.dir))
+    ours, started = [path.resolve() for path in outputs_in(folder)], holds_run(folder)
+    if resume and force:
+        raise InputError("--resume continues a run and --force starts it over. Pass one.")
+    if resume and (started or ours in ([], [(folder / "manifest.yaml").resolve()])):
+        return
+    _check_inputs_survive(m, source, ours)
     if ours and not started and not force:
         raise InputError(
             f"{folder} holds {ours[0].name}, which a run would replace. Choose another output.dir, or pass --force."
@@ -224,7 +227,8 @@ def train(
     "Run a manifest, given as a YAML file or a dictionary. Each of `overrides` is a `KEY=VALUE`, as for `--set`."
     m = settle(manifest, overrides)
     folder = Path(str(m.output.dir))
-    with ExitStack() as stack:
+    with ExitStack() as stack, tracing(folder) as tracer:
+        tracer.saving = False  # until the folder is ours
         if early := (folder / ".lock").exists():
             stack.enter_context(locked(folder))
         _check_folder(m, manifest, resume, force)
@@ -256,6 +260,7 @@ def train(
             for old in [] if earlier else outputs_in(folder):
                 remove(old)
             sweep(folder)
+            tracer.saving = True
             write_text(folder / "manifest.yaml", m.to_yaml(defaults=True))
             _carry_out(job, trainer, RunLog(folder, about | {"inputs": inputs}), callbacks)
         del trainer  # its memory goes to the export
