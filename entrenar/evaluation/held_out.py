@@ -74,12 +74,14 @@ def evaluate(
     model: nn.Module, data: Dataset | Loader, metrics: Sequence[str] = (), loss: Loss | None = None
 ) -> dict[str, float]:
     "The mean `loss` over all targets, their number as `target_tokens`, and each of `metrics`."
-    batches = data if isinstance(data, Loader) else Loader(data, 256, shuffle=False)
-    return tally(model, batches, metrics, loss).scores(metrics)
+    loader = data if isinstance(data, Loader) else Loader(data, 256, shuffle=False)
+    return tally(model, loader.counted("Scoring"), metrics, loss).scores(metrics)
 
 
-def confusion(model: Any, batches: Iterable[Batch]) -> list[list[int]]:
+def confusion(model: Any, loader: Loader) -> list[list[int]]:
     "Each pair of a true class and a chosen one that occurs, with how often."
     with nn.module.evaluating(model):
-        pairs = np.concatenate([np.c_[batch.labels, model.outputs(batch).argmax(-1)] for batch in batches])
+        pairs = np.concatenate(
+            [np.c_[batch.labels, model.outputs(batch).argmax(-1)] for batch in loader.counted("Classifying")]
+        )
     return np.column_stack(np.unique(pairs, axis=0, return_counts=True)).tolist()

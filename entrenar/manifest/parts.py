@@ -14,7 +14,7 @@ from typing import Any
 from .. import nn, optim
 from ..autograd import Parameter
 from ..base.errors import InputError, brief
-from .rules import split_shares, watched_metrics
+from .rules import has_momentum, split_shares, watched_metrics
 from .schema import VARIANTS, Manifest, Optimizer, Scheduler, Split
 from ..monitor.run import Record
 from ..training import Callback, Trainer
@@ -28,7 +28,7 @@ def _fill(section: Any, defaults: dict[str, Any]) -> None:
 def _fill_optimizing(m: Manifest) -> None:
     rate = 1e-3 if m.model.architecture else 2e-4 if m.lora else 2e-5
     _fill(m.optimizer, VARIANTS["optimizer"][m.optimizer.name] | {"lr": rate})
-    if (m.scheduler.name, m.optimizer.name) == ("one_cycle", "adagrad"):
+    if m.scheduler.name == "one_cycle" and not has_momentum(m.optimizer.name):
         _fill(m.scheduler, {"cycle_momentum": False})
     _fill(m.scheduler, VARIANTS["scheduler"][m.scheduler.name])
 
