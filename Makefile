@@ -23,6 +23,9 @@ test: .venv/.with-dev ## Run tests/ and every notebook but the guides, with no t
 mutants: .venv/.with-dev ## Plant a seeded sample of faults in a copy of the package, and count those that the tests catch
 	$(BIN)/python tools/mutants.py $(ARGS)
 
+fuzz: .venv/.with-dev ## Run the commands on thousands of damaged files, under a cap on memory and time
+	$(BIN)/python tests/fuzzing.py $(ARGS)
+
 test-peers: .venv-peers/.with-peers .tools/llama ## Compare with PyTorch, transformers, PEFT, bitsandbytes, llama.cpp and scikit-learn
 	$(PEERS)/pytest -q tests/peers
 

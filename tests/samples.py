@@ -1,0 +1,197 @@
+"""Sound files of every kind that we read, and the commands that read each."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pandas
+import yaml
+
+import entrenar as en
+from entrenar.formats.safetensors import promise
+from entrenar.formats.weights import read_weights, write_weights
+from entrenar.models.loading import ARCHITECTURES
+from families import DECODERS, ENCODERS
+from support import WORDS, chat, chats, disturb, tiny_model, tiny_tokenizer, write_rows
+
+SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "head_dim": 8}
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 200, "rope_theta": 500.0}
+TUNE = {
+    "name": "tune", "seed": 1, "model": {"source": "llama"},
+    "data": {"train": "chat.jsonl", "val": "chat.jsonl", "max_length": 64, "loader": {"batch_size": 2, "shuffle": True}},
+    "lora": {"rank": 2, "alpha": 4, "dropout": 0.1, "target_modules_pattern": ".*[qv]_proj", "layers": [0]},
+    "optimizer": {"name": "adamw", "lr": 0.01, "betas": [0.9, 0.99], "param_groups": [{"params": "*lora_B*", "lr": 0.1}]},
+    "scheduler": {"name": "cosine", "warmup": {"steps": 1, "start_lr": 0.001}},
+    "training": {
+        "max_steps": 3, "gradient": {"accumulation_steps": 2, "clip_norm": 1.0}, "validation": {"every": 1},
+        "checkpoint": {"save_every": 2, "save_best": True}, "early_stopping": {"patience": 5, "min_delta": 0.0},
+        "mixed_precision": {"dtype": "float16", "loss_scale": "dynamic"},
+    },
+}  # fmt: skip
+MANIFESTS = {
+    "tune": TUNE,
+    "table": {
+        "model": {"architecture": {"type": "sequential", "layers": [8]}}, "optimizer": {"name": "sgd", "momentum": 0.9},
+        "data": {"source": "rows.csv", "output_column": "kind", "split": {"val": 0.25}, "column_types": {"size": "numeric"}},
+        "scheduler": {"name": "one_cycle", "pct_start": 0.3}, "training": {"epochs": 1},
+    },
+    "classify": {
+        "model": {"source": "bert"}, "lora": {"rank": 2}, "scheduler": {"name": "step", "step_size": 2, "gamma": 0.5},
+        "data": {"train": "rows.csv", "input_column": "note", "output_column": "kind"},
+    },
+    "distil": {
+        "model": {"architecture": {"type": "transformer", "num_hidden_layers": 1, "vocab_size": 307, **SMALL}},
+        "data": {"tokenizer": "llama", "max_length": 64}, "quantize": {"bits": 8, "granularity": "per_group", "group_size": 16},
+        "distillation": {"teacher": {"source": "llama"}, "temperature": 2.0, "alpha": 0.5},
+        "training": {"max_steps": 2, "curriculum": [{"data": "chat.jsonl", "until_step": 1}, {"data": "chat.jsonl"}]},
+    },
+}  # fmt: skip
+_WEIGHT = [{"filter": "mlp", "value": [0.2, 0.8]}, {"value": 0.5}]
+RECIPES = {
+    "ties": {
+        "merge_method": "dare_ties", "base_model": "llama", "dtype": "bfloat16", "tokenizer_source": "union",
+        "models": [{"model": m, "parameters": {"weight": _WEIGHT, "density": 0.5}} for m in ("shards", "llama+lora")],
+        "parameters": {"normalize": True, "lambda": 1.0}, "chat_template": "auto",
+    },
+    "slices": {
+        "merge_method": "slerp", "base_model": "llama", "parameters": {"t": _WEIGHT},
+        "slices": [{"sources": [{"model": m, "layer_range": [at, 2]} for m in ("llama", "shards")]} for at in (0, 1)],
+    },
+}  # fmt: skip
+
+
+def _models():
+    for kind in "qwen3", "gemma3_text", "gpt2", "bert":
+        model = ARCHITECTURES[kind]((DECODERS | ENCODERS)[kind])
+        model.tokenizer = tiny_tokenizer()
+        en.export.save_model(model, kind)
+    for name, seed in ("llama", 0), ("shards", 1):
+        en.export.save_model(tiny_model(seed, **SMALL, rope_parameters=YARN), name, "bf16")
+    tensors = {name: promise(tensor) for name, tensor in read_weights(Path("shards")).items()}
+    write_weights(Path("shards"), tensors, 40_000)
+    Path("shards/model.safetensors").unlink()
+    en.export.export_model(en.load_model("llama"), "packed", "int4")
+    en.export.export_model(en.load_model("llama"), "llama.gguf", "q8_0")
+    en.export.export_model(en.load_model("gemma3_text"), "gemma.gguf", "f16")
+    en.lora.save(disturb(en.lora.apply(en.load_model("llama"), 2, layers=[1])), "lora")
+    base = en.quant.quantize_model(en.load_model("llama"), "int4")
+    options = {
+        "target_modules": ["q_proj", "embed_tokens"],
+        "modules_to_save": ["model.norm"],
+        "use_dora": True,
+    }
+    en.lora.save(en.lora.apply(base, 2, **options), "dora")
+    for config in Path("lora/adapter_config.json"), Path("dora/adapter_config.json"):
+        changes = {
+            "base_model_name_or_path": "llama",
+            "rank_pattern": {"q_proj": 2},
+            "alpha_pattern": {"q_proj": 3},
+        }
+        config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+
+
+def _data():
+    write_rows("chat.jsonl", [*chats(3), chat("red", "cat", "dog", "runs") | {"tools": [{"name": "f"}]}])
+    write_rows("mixed.jsonl", [
+        {"input_ids": [5, 6, 7], "labels": [-100, 6, 7], "attention_mask": [1, 1, 1]}, {"text": "red cat"},
+        {"instruction": "red", "input": "cat", "output": "runs"}, {"prompt": "red", "completion": "cat"},
+        {"conversations": [{"from": "human", "value": "red"}, {"from": "gpt", "value": [{"type": "text", "text": "cat"}]}]},
+    ])  # fmt: skip
+    Path("chat.json").write_text(json.dumps(chats(3), indent=1))
+    Path("plain.txt").write_text(" ".join(WORDS) + "\n\n" + " ".join(WORDS))
+    rows = [
+        {
+            "size": 1.5 * i,
+            "sold": f"2020-01-{i + 1:02}",
+            "colour": WORDS[i % 3],
+            "note": f"{word} cat {i}",
+            "kind": "ab"[i % 2],
+        }
+        for i, word in enumerate(WORDS)
+    ]
+    write_rows("rows.jsonl", rows)
+    pandas.DataFrame(rows).to_csv("rows.csv", index=False)
+    pandas.DataFrame(rows).to_parquet("rows.parquet")
+
+
+class _Stop(en.training.Callback):
+    def on_step(self, trainer, record):
+        if trainer.step == 2:
+            raise KeyboardInterrupt
+
+
+def make_samples(command):
+    """Fill the working folder."""
+    en.manual_seed(0)
+    _models()
+    _data()
+    for name, settings in (MANIFESTS | RECIPES).items():
+        Path(f"{name}.yaml").write_text(yaml.safe_dump(json.loads(json.dumps(settings))))
+    for name in "table", "classify", "tune":
+        command(f"train {name}.yaml --set output.dir={name}")
+    command("export llama --adapter lora --adapter-only -o lora.gguf")
+    try:
+        en.train("tune.yaml", ["output.dir=stopped"], callbacks=[_Stop()])
+    except KeyboardInterrupt:
+        shutil.copytree("stopped", "stopped.kept")
+
+
+def _uses(model, *more):
+    return [
+        f"inspect {model}",
+        f"eval {model} --data chat.jsonl",
+        f"generate {model} cat --max-tokens 2",
+        *more,
+    ]
+
+
+def _scores(model, data="rows.csv"):
+    return [f"eval {model} --data {data}", f"predict {model} --data {data} -o out/rows.csv"]
+
+
+_TO_GGUF, _MERGE = "export llama -o out/m.gguf", "merge shards llama -o out/m"
+# For each reader: the files to damage, as patterns, and the commands to run then.
+READERS = {
+    "safetensors": [
+        ("llama/*.safetensors", _uses("llama", _TO_GGUF, _MERGE)),
+        ("shards/model*", _uses("shards")),
+        ("packed/*.safetensors", _uses("packed")),
+        ("gpt2/*.safetensors", _uses("gpt2")),
+        ("classify/adapter/*.safetensors", _scores("classify")),
+        ("table/model/*.safetensors", _scores("table")),
+    ],
+    "config": [
+        ("llama/config.json", _uses("llama", _TO_GGUF, _MERGE)),
+        *[(f"{name}/config.json", _uses(name)) for name in ("qwen3", "gemma3_text", "gpt2", "packed")],
+        ("bert/config.json", ["inspect bert", *_scores("classify")]),
+        ("table/model/config.json", ["inspect table/model", *_scores("table")]),
+    ],
+    "tokenizer": [
+        ("llama/tokenizer.json", _uses("llama", _TO_GGUF, _MERGE)),
+        ("llama/*_config.json llama/*.jinja", _uses("llama", _TO_GGUF)),
+        ("classify/adapter/tokenizer.json", _scores("classify")),
+    ],
+    "gguf": [
+        *[(name, _uses(name, f"export {name} -o out/m")) for name in ("llama.gguf", "gemma.gguf")],
+        ("lora.gguf", ["inspect lora.gguf", "eval llama --adapter lora.gguf --data chat.jsonl"]),
+    ],
+    "adapter": [
+        ("lora/adapter_*", _uses("lora", "merge lora llama -o out/m", "export lora --adapter-only -o out/a.gguf")),
+        ("dora/adapter_* dora/base_*", _uses("dora", "export dora -o out/m")),
+        ("classify/adapter/head.json classify/adapter/adapter_config.json", _scores("classify")),
+    ],
+    "data": [
+        *[(name, [f"inspect {name}", f"eval llama --data {name}"]) for name in ("chat.jsonl", "mixed.jsonl", "chat.json", "plain.txt")],
+        *[
+            (name, [f"inspect {name}", *_scores("table", name), *_scores("classify", name)[:1], f"train table.yaml --set data.source={name} --dry-run"])
+            for name in ("rows.csv", "rows.jsonl", "rows.parquet")
+        ],
+    ],
+    "manifest": [(f"{name}.yaml", [f"validate {name}.yaml", f"train {name}.yaml --dry-run"]) for name in MANIFESTS],
+    "recipe": [(f"{name}.yaml", [f"merge {name}.yaml -o out/m"]) for name in RECIPES],
+    "checkpoint": [
+        (f"stopped/{files}", ["train tune.yaml --set output.dir=stopped --resume"])
+        for files in ("checkpoints/step-2/*", "checkpoints/step-2/state.json", "[ms]*.*")
+    ],
+    "run": [("tune/[ms]*.*", ["inspect tune", "monitor tune --once", "eval tune --data chat.jsonl"])],
+}  # fmt: skip
