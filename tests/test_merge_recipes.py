@@ -7,6 +7,7 @@ import pytest
 from entrenar.merge import merge_models
 from entrenar.merge.recipes import read_recipe
 from merging import assert_same, weights
+from recipes import MERGEKIT, RECIPES, digest_of
 
 CLEAN = """\
 merge_method: ties
@@ -105,3 +106,10 @@ def test_paths_may_start_at_the_recipe_and_hold_any_character(family, monkeypatc
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     assert_same(weights(merge_models("../recipe.yml", "out").path), weights("../a"), atol=0)
+
+
+@pytest.mark.parametrize("name", MERGEKIT)
+def test_mergekits_recorded_answers(family, name):
+    Path("recipe.yml").write_text(RECIPES[name])
+    merge_models("recipe.yml", "out")
+    assert digest_of(weights("out")) == pytest.approx(MERGEKIT[name], abs=2e-4)

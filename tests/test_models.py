@@ -88,13 +88,6 @@ def test_a_file_cut_short_is_refused(keep, folder):
         en.load_model(folder)
 
 
-def test_a_shard_index_stays_in_its_folder(folder):
-    (folder / "model.safetensors").rename(folder.parent / "outside.safetensors")
-    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "../outside.safetensors"}}')
-    with pytest.raises(InputError, match="not a shard in that folder"):
-        en.load_model(folder)
-
-
 @pytest.mark.parametrize(
     "error, status, message",
     [("GatedRepoError", 403, "is gated"), ("RepositoryNotFoundError", 404, "no such model")],

@@ -59,7 +59,7 @@ DULL += [
 ]
 TEST_SECONDS = 6  # a mutant meets the quickest of its tests, up to about this much CPU time in all
 CPU_SECONDS = {
-    "kernels": 90,
+    "kernels": 60,
     "others": 30,
 }  # after which it counts as hanging. A kernel's tests must compile anew.
 MEMORY = 8 << 30
@@ -159,7 +159,9 @@ class Survey:
     def run(self) -> int:
         tests = sorted({path for module in self.modules for path in tests_of(module)[0]})
         self.tracer.start()
-        status = pytest.main(["-q", "-x", "--basetemp=.scratch", *tests], plugins=[self])
+        status = pytest.main(
+            ["-q", "-x", "--disable-warnings", "--basetemp=.scratch", *tests], plugins=[self]
+        )
         self.tracer.stop()
         self.tracer.save()
         return status
@@ -188,7 +190,8 @@ def verdict(mutant: Mutant) -> str:
         if is_kernel:  # it gets a cache of its own in any case; this keeps that out of the user's
             os.environ["NUMBA_CACHE_DIR"] = os.path.abspath(".compiled")
         try:
-            importlib.import_module(f"entrenar.{mutant.module.replace('/', '.')}")
+            for name in f"entrenar.{mutant.module.replace('/', '.')}", "entrenar.cli", "merging":
+                importlib.import_module(name)
         except Exception:
             return 1
         return pytest.main(["-x", "--tb=no", "--assert=plain", "--basetemp=.scratch", *tests])
@@ -201,6 +204,7 @@ def verdict(mutant: Mutant) -> str:
         -signal.SIGXCPU: "hung",
         -signal.SIGALRM: "hung",
         3: "ERROR",
+        4: "ERROR",
         5: "ERROR",
         99: "ERROR",
     }.get(status, "killed")
@@ -219,7 +223,7 @@ def enter_copy(folder: Path) -> None:
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__", ".*"))
     shutil.copy(ROOT / "pyproject.toml", folder)
     os.chdir(folder)
-    sys.path.insert(0, str(folder))
+    sys.path[:0] = str(folder), str(folder / "tests")
     sys.dont_write_bytecode = True  # a mutant may have its original's size and time
     os.environ.update(
         MUTANTS="1",

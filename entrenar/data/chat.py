@@ -9,14 +9,14 @@ __all__ = ['Message', 'ChatTemplate']
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
 
 import jinja2.ext
-import jinja2.sandbox
 
 from ..base.errors import InputError
+from ..base.sandbox import Sandbox
 
 # %% ../../nbs/08_data/00_chat.ipynb #48d60790
 Message = Mapping[str, Any]
@@ -34,25 +34,25 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _compile(source: str) -> jinja2.Template:
+def _compile(source: str) -> Callable[[Mapping[str, Any]], str]:
     extensions = [_GenerationBlock, jinja2.ext.loopcontrols]
-    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=extensions
-    )
+    sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     sandbox.filters["tojson"] = lambda value, **options: json.dumps(
         value, **{"ensure_ascii": False} | options
     )
     sandbox.globals["raise_exception"] = _refuse
     try:
-        template = sandbox.from_string(source)
-    except (jinja2.TemplateError, RecursionError) as error:
+        return sandbox.program(source)
+    except (
+        jinja2.TemplateError,
+        RecursionError,
+        SyntaxError,
+        ValueError,
+        MemoryError,
+    ) as error:  # Python has limits of its own
         raise InputError(
-            f"The model's chat template is not valid Jinja ({error}). Mend chat_template.jinja."
+            f"The model's chat template is not valid Jinja ({str(error)[:150]}). Mend chat_template.jinja."
         ) from None
-    template.globals = dict(
-        template.globals
-    )  # each render copies them, which is slow for Jinja's chain of maps
-    return template
 
 # %% ../../nbs/08_data/00_chat.ipynb #4f478561
 _MARKER = "\ue000answer\ue001"
@@ -83,8 +83,8 @@ class ChatTemplate:
         "The conversation as one text."
         given = {"tools": tools, "documents": None, "strftime_now": self.now.strftime, **self._special}
         try:
-            return self._template.render(
-                given, messages=messages, add_generation_prompt=add_generation_prompt
+            return self._template(
+                given | {"messages": messages, "add_generation_prompt": add_generation_prompt}
             )
         except Exception as error:  # a template is a program, and can fail in any way
             raise InputError(

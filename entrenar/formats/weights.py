@@ -7,7 +7,7 @@ __all__ = ['SINGLE', 'INDEX', 'weight_files', 'read_weights', 'write_weights']
 
 # %% ../../nbs/06_formats/01_weights.ipynb #f9255b26
 from collections.abc import Mapping
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 
 from ..base.errors import InputError, brief
 from ..base.files import read_json, write_json
@@ -28,7 +28,7 @@ def weight_files(folder: Path) -> list[Path]:
     for name in places.values():
         if (
             not isinstance(name, str)
-            or Path(name).name != name
+            or PureWindowsPath(name).name != name  # Windows has the wider idea of a path
             or not name.endswith(".safetensors")
             or "\0" in name
         ):

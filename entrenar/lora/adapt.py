@@ -9,7 +9,10 @@ __all__ = ['Model', 'HEAD', 'ends_with', 'matches', 'layer_number', 'linear_path
 # %% ../../nbs/07_lora/01_adapt.ipynb #d2ec7f0a
 import copy
 import re
-from collections.abc import Iterable, Mapping, Sequence
+import signal
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 from .. import nn
@@ -27,11 +30,31 @@ def ends_with(path: str, name: str) -> bool:
     return f".{path}".endswith(f".{name}")
 
 
+@contextmanager
+def _quickly(pattern: str) -> Iterator[None]:
+    "Stop a pattern that backtracks without end. That takes a signal, which only a Unix main thread can have."
+    if not hasattr(signal, "setitimer") or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def stop(*_: object) -> None:
+        raise InputError(f"The pattern {brief(pattern)} takes too long to match. Write it more simply.")
+
+    before = signal.signal(signal.SIGVTALRM, stop)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 2)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+
+
 def matches(pattern: str, path: str) -> bool:
     "Whether a regular expression matches the whole of `path`."
     try:
-        return re.fullmatch(pattern, path) is not None
-    except re.error as error:
+        with _quickly(pattern):
+            return re.fullmatch(pattern, path) is not None
+    except (re.error, RecursionError, OverflowError) as error:
         raise InputError(
             f"{brief(pattern)} is not a regular expression ({error}). Write .* for 'anything'."
         ) from None
