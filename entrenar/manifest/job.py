@@ -21,6 +21,7 @@ from ..base.files import PathLike
 from ..data.batches import digest
 from ..data.loader import Loader, Stage
 from ..data.splits import split
+from ..distributed.world import World
 from ..export.gguf_writing import metadata_of
 from ..kernels import Array, Stored
 from ..lora.adapt import lora_layers
@@ -33,6 +34,7 @@ from entrenar.manifest.parts import (
     fill_defaults,
     matching,
     metrics_for,
+    total_batch_size,
 )
 from .quantizing import prepare
 from .reading import anchored, data_files, load_manifest, missing_files
@@ -40,6 +42,7 @@ from .schema import Manifest
 from .subjects import TableSubject, TextSubject
 from ..models import Encoder, TableModel, load_model
 from ..training import Alert, Callback, EarlyStopping, Trainer, Validation
+from ..training.sharing import SharedTrainer
 
 # %% ../../nbs/18_manifest/09_job.ipynb #c6db4fb3
 Source = PathLike | Mapping[str, Any] | Manifest
@@ -72,7 +75,14 @@ def open_subject(m: Manifest, started: datetime.datetime) -> TextSubject | Table
 class Job:
     "A settled manifest with its data read. `rows` holds the numbers of the `train`, `val` and `test` rows."
 
-    def __init__(self, m: Manifest, started: datetime.datetime | None = None) -> None:
+    def __init__(
+        self,
+        m: Manifest,
+        started: datetime.datetime | None = None,
+        world: World | None = None,
+        batch_size: int = 0,
+    ) -> None:
+        self.world, self.batch_size = world, batch_size or total_batch_size(m)
         self.m, self.subject = m, open_subject(m, started or datetime.datetime.now())
         self.fingerprints: dict[str, str] = {}
         self._files: dict[str, Array] = {}
@@ -199,6 +209,7 @@ class Job:
         m, t = self.m, self.m.training
         model, dataset, distiller = self._build(rows["train"], cache)
         drawing: dict[str, Any] = m.data.loader.model_dump() | {
+            "batch_size": self.batch_size,
             "accumulation_steps": t.gradient.accumulation_steps,
             "seed": m.seed,
             "token_budget": 1024 if isinstance(model, Encoder) else 512,
@@ -225,7 +236,7 @@ class Job:
             )
         if t.early_stopping:
             callbacks.append(EarlyStopping(**t.early_stopping.model_dump(exclude={"enabled"})))
-        trainer = Trainer(
+        trainer = (SharedTrainer if self.world else Trainer)(
             model, optimizer, loader, scheduler=build_scheduler(optimizer, m.scheduler, steps),
             clip_norm=t.gradient.clip_norm, clip_value=t.gradient.clip_value, callbacks=callbacks, objective=distiller,
             mixed_precision=t.mixed_precision.dtype if t.mixed_precision else "float32",

@@ -19,14 +19,17 @@ from .. import kernels, lora
 from ..base.errors import InputError, say
 from ..base.files import remove, write_json, write_text
 from ..data.tokens import TokenDataset
+from ..distributed.launching import launch
+from ..distributed.world import World, joined, launched
 from ..evaluation.held_out import confusion, evaluate
 from ..export import Report, export_model, save_model
 from ..kernels import Array
 from .job import Job, Source, held_out, model_fingerprint, settle
 from .parts import metrics_for
 from .quantizing import save_quantized
+from .ranks import follow, settle_world_size, together
 from .reading import data_files
-from .resuming import check_resumable
+from .resuming import batch_size_of, check_resumable
 from .schema import Manifest
 from .subjects import TextSubject
 from ..models import Encoder, load_model
@@ -47,16 +50,19 @@ def _watchers(m: Manifest, folder: Path) -> list[Callback]:
     return [Progress(), *tracking, *([LivePlot(records)] if in_notebook() else [])]
 
 
-def _fit(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Callback]) -> dict[str, Any]:
+def _fit(
+    job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Callback], fold: int = 0
+) -> dict[str, Any]:
     "Train, from the folder's last checkpoint if it has one. Returns the results for the summary."
     t, folder = job.m.training, log.folder
     checkpoints = Checkpoints(
         folder / "checkpoints", **t.checkpoint.model_dump() if t.checkpoint else {"save_last": False}
     )
     trainer.callbacks = [log, *trainer.callbacks, *_watchers(job.m, folder), *callbacks, checkpoints]
-    if not checkpoints.resume(trainer) and (folder / "metrics.jsonl").exists():
-        say(f"{folder} has no whole checkpoint, so it starts from the first step.")
-    trainer.fit(**job.length(trainer.loader))
+    with together(job, trainer, fold) as notes:
+        if not checkpoints.resume(trainer) and (folder / "metrics.jsonl").exists():
+            say(f"{folder} has no whole checkpoint, so it starts from the first step.")
+        trainer.fit(**job.length(trainer.loader))
     run, judge = Run(folder), t.checkpoint or t.early_stopping
     best = checkpoints.best or (Best(judge.metric, judge.mode) if judge else Best())
     for record in run.validations:
@@ -64,7 +70,7 @@ def _fit(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Callback])
     kept = [best.record] if checkpoints.best and best.record else run.validations[-1:]
     scores = {name: value for record in kept for name, value in record.items() if name != "step"}
     reason = trainer.stop_reason or ("duration" if t.duration else "epochs" if t.epochs else "max_steps")
-    return {
+    return notes | {
         "stop_reason": reason,
         "final": ({"loss": run.steps[-1]["loss"]} if run.steps else {}) | scores,
         "best": best.record or {},
@@ -85,7 +91,7 @@ def _cross_validate(job: Job, folds: Sequence[Mapping[str, Array]], log: RunLog)
             say(f"Fold {number} of {len(folds)}")
             trainer, fold_log = job.trainer(rows), RunLog(folder, log.summary)
             with fold_log.recording(trainer):
-                _close(job.m, trainer, fold_log, _fit(job, trainer, fold_log, ()))
+                _close(job.m, trainer, fold_log, _fit(job, trainer, fold_log, (), number))
         finals.append(Run(folder).summary["final"])
     scores = {name: [float(final[name]) for final in finals] for name in finals[0] if name.startswith("val_")}
     spread = {

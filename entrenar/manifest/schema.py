@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['ColumnType', 'RangeMethod', 'VARIANTS', 'MetricName', 'Metric', 'Mode', 'Architecture', 'Model', 'Split',
            'LoaderSettings', 'Data', 'Lora', 'Qat', 'Calibration', 'Quantize', 'ParamGroup', 'Optimizer', 'Warmup',
-           'Scheduler', 'Gradient', 'MixedPrecision', 'Checkpoint', 'EarlyStopping', 'CrossValidation', 'Validation',
-           'Ingredient', 'Stage', 'Training', 'Tracking', 'Alert', 'Monitoring', 'Output', 'Manifest']
+           'Scheduler', 'Gradient', 'MixedPrecision', 'Distributed', 'Checkpoint', 'EarlyStopping', 'CrossValidation',
+           'Validation', 'Ingredient', 'Stage', 'Training', 'Tracking', 'Alert', 'Monitoring', 'Output', 'Manifest']
 
 # %% ../../nbs/18_manifest/02_schema.ipynb #90086e90
 from typing import Annotated, Any, Literal
@@ -387,6 +387,19 @@ class MixedPrecision(Switch):
     "`static` is 65536. By default, `dynamic` for float16 and 1 for bfloat16."
 
 
+class Distributed(Section):
+    "Train on several processes, on one machine or many. It needs the `mpi` extra."
+
+    strategy: Annotated[Literal["ddp", "deepspeed", "fsdp"], Name] = "ddp"
+    "`ddp` sums gradients. `deepspeed` also shards them and the optimizer's state: ZeRO stage 2, without the DeepSpeed library. `fsdp` also shards the weights."
+    world_size: Annotated[int, Field(ge=1, le=65536), Number] | None = None
+    "The number of processes. Under `mpiexec` or `srun` it may be left out."
+    gradient_as_bucket_view: bool | None = None
+    "Keep gradients in the buckets that are summed, and not in copies. By default, `false` for `ddp` and otherwise `true`."
+    find_unused_parameters: bool | None = None
+    "Allow a step in which a trained parameter gets no gradient. By default, only with progressive `distillation.layers`."
+
+
 class Checkpoint(Section):
     "Keep checkpoints, the last step's among them. Without this section there are only temporary ones, for `--resume`."
 
@@ -477,6 +490,7 @@ class Training(Section):
     "Wall-clock time, such as `90s`, `45m` or `2h30m`. The schedule follows the time used."
     gradient: Gradient = Field(default_factory=Gradient)
     mixed_precision: MixedPrecision | None = None
+    distributed: Distributed | None = None
     checkpoint: Checkpoint | None = None
     early_stopping: EarlyStopping | None = None
     validation: Validation = Field(default_factory=Validation)

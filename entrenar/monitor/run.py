@@ -58,9 +58,9 @@ def check_version(contents: dict[str, Any], path: Path) -> dict[str, Any]:
 class Run:
     "A run's folder."
 
-    def __init__(self, path: PathLike) -> None:
+    def __init__(self, path: PathLike, *, _checked: bool = True) -> None:
         self.path = Path(path)
-        if not (self.path / "summary.json").is_file():
+        if _checked and not (self.path / "summary.json").is_file():
             raise InputError(
                 f"{path} is not a run: it has no summary.json. Give the folder named in output.dir."
             )

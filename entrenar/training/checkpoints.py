@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from .. import kernels
+from ..autograd import Parameter
 from ..base.errors import InputError, say
 from ..base.files import PathLike, atomic, read_json, remove, write_json
-from ..formats.safetensors import Safetensors, save_safetensors, values_of
+from ..formats.safetensors import Promise, Safetensors, save_safetensors, values_of
 from ..monitor.run import FORMAT_VERSION, Record, check_version
 from .loop import Callback, Trainer
 from .validation import Best
@@ -36,9 +37,7 @@ def _checksum(path: Path) -> int:
 
 def _trained(trainer: Trainer) -> dict[str, Any]:
     return {
-        name: parameter.data
-        for name, parameter in trainer.trained.named_parameters()
-        if parameter.requires_grad
+        name: parameter for name, parameter in trainer.trained.named_parameters() if parameter.requires_grad
     } | {
         name: array
         for callback in trainer.callbacks
@@ -46,17 +45,22 @@ def _trained(trainer: Trainer) -> dict[str, Any]:
     }
 
 
+def _promised(weight: Any) -> Promise:
+    return Promise(weight.dtype.name, weight.shape, lambda: np.asarray(weight))
+
+
 def save_checkpoint(trainer: Trainer, folder: Path) -> None:
     "Write all that a resume needs."
-    optimizer = trainer.optimizer.state_dict()
+    optimizer = trainer._optimizer_state()
+    weights = {name: _promised(weight) for name, weight in _trained(trainer).items()}
     flat = {
         f"{number}.{name}": value
         for number, state in optimizer["state"].items()
         for name, value in state.items()
     }
-    arrays = {name: value for name, value in flat.items() if isinstance(value, np.ndarray)}
+    arrays = {name: value for name, value in flat.items() if isinstance(value, np.ndarray | Promise)}
     with atomic(folder) as partial:
-        for name, tensors in zip(_FILES, (_trained(trainer), arrays)):
+        for name, tensors in zip(_FILES, (weights, arrays)):
             save_safetensors(partial / name, tensors)
         state = {
             "format_version": FORMAT_VERSION,
@@ -91,20 +95,23 @@ def load_weights(trainer: Trainer, folder: Path) -> None:
         raise InputError(
             f"{folder} holds other weights than this model trains. Build the model as it was built then."
         )
-    for name, array in own.items():
-        array[...] = values_of(saved[name])
+    for name, weight in own.items():
+        if isinstance(weight, Parameter):
+            trainer._load_weight(weight, saved[name])
+        else:
+            weight[...] = values_of(saved[name])
 
 
 def load_checkpoint(trainer: Trainer, folder: Path) -> None:
     "Put a trainer back as it was."
     state = check_version(read_json(folder / "state.json"), folder)
     load_weights(trainer, folder)
-    arrays = {name: values_of(tensor) for name, tensor in Safetensors(folder / _FILES[1]).items()}
+    arrays = dict(Safetensors(folder / _FILES[1]))
     nested: dict[str, dict[str, Any]] = {}
     for key, value in (state["optimizer"]["numbers"] | arrays).items():
         number, _, name = key.partition(".")
         nested.setdefault(number, {})[name] = value
-    trainer.optimizer.load_state_dict({"state": nested, "param_groups": state["optimizer"]["param_groups"]})
+    trainer._load_optimizer({"state": nested, "param_groups": state["optimizer"]["param_groups"]})
     trainer.load_state_dict(state["trainer"])
     vars(kernels.tuning).update(state["kernels"])
 
