@@ -8,7 +8,6 @@ __all__ = ['Rule', 'Recall', 'setting', 'Node', 'mixed_precision', 'hold', 'back
 
 # %% ../../nbs/02_gradients/00_tape.ipynb #ec1e4900
 import heapq
-import itertools
 import math
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -18,11 +17,12 @@ from typing import Any
 
 import numpy as np
 
+from ..base import spans
 from ..kernels import BYTES_PER_VALUE, Array, encode
 
 # %% ../../nbs/02_gradients/00_tape.ipynb #cbecd308
 Rule = Callable[[Array], Sequence[Any]]
-_numbers = itertools.count()
+_numbers = spans.node_numbers
 
 
 @contextmanager
@@ -38,13 +38,14 @@ def setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
 class Node:
     "One operation. An input that needs no gradient is `None`; a leaf has no inputs, and its rule stores the gradient."
 
-    __slots__ = ("dtype", "inputs", "number", "rule", "shape")
+    __slots__ = ("dtype", "inputs", "name", "number", "rule", "shape")
 
     def __init__(
         self, shape: tuple[int, ...], dtype: Any, inputs: Sequence["Node | None"], rule: Rule
     ) -> None:
         self.shape, self.dtype, self.inputs, self.number = shape, dtype, inputs, next(_numbers)
         self.rule: Rule | None = rule
+        self.name = ""  # set in the steps whose operations are timed
 
 # %% ../../nbs/02_gradients/00_tape.ipynb #71fe1637
 def _fit(gradient: Any, node: Node) -> Array:
@@ -117,6 +118,8 @@ def backpropagate(root: Node, gradient: Array, retain: bool = False) -> None:
         for source, part in zip(node.inputs, parts):
             if source is not None and part is not None:
                 send(source, _fit(part, source), (given, *parts))
+        if node.name:
+            spans.lap_backward(node.name)
         if not retain:
             node.rule, node.inputs = None, ()
 
