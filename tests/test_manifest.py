@@ -28,7 +28,7 @@ training:
   epochs: 2
   max_steps: 10
   epochs: 3
-  distributed: {strategy: ddp}
+  distributed: {strategy: ring}
 batch_size: 4
 """
 
@@ -42,7 +42,7 @@ def test_validate_lists_every_fault_with_its_line(tmp_path, cli):
         "line 7: optimizer.momentum: belongs to sgd or rmsprop",
         "line 10: training.max_steps: cannot go with epochs",
         "line 11: training.epochs: is given twice, first on line 9",
-        "line 12: training.distributed: distributed training is not supported",
+        "line 12: training.distributed.strategy: 'ring' is not supported",
         "line 13: batch_size: is not a key here. Did you mean 'data.loader.batch_size'?",
     ]
     for command in "validate", "train":

@@ -140,11 +140,18 @@ def train(
         from entrenar.manifest.preview import preview
 
         return print(printable(preview(manifest, overrides or ())))
+    from entrenar.distributed.world import described, is_follower
     from entrenar.manifest import running
     from entrenar.monitor.report import facts
 
-    run = running.train(manifest, overrides or (), resume=resume, force=force)
-    _print({"run": near(run.path)} | facts(run))
+    try:
+        run = running.train(manifest, overrides or (), resume=resume, force=force)
+    except (InputError, RunError, OSError, MemoryError) as error:
+        if is_follower():  # the leader has the same error, and prints it
+            raise typer.Exit(2 if described(error)[0] == "InputError" else 1) from None
+        raise
+    if not is_follower():
+        _print({"run": near(run.path)} | facts(run))
 
 
 @app.command()

@@ -136,7 +136,7 @@ class ShardedGradients(Replicated):
 
     def whole_of(self, number: int, part: Array) -> Array:
         parameter = self.parameters[number]
-        whole = self.world.collect(part, parameter.numel())
+        whole = self.world.collect(part)
         return whole if self.world.rank else whole.reshape(parameter.shape)
 
 # %% ../../nbs/16_distributed/02_sharding.ipynb #07273e18
@@ -208,7 +208,7 @@ class ShardedWeights(ShardedGradients):
         super().release()
         self._present.clear()
         for bucket in list(self._shares):
-            flat = self.world.collect(self._shares.pop(bucket), bucket.size)
+            flat = self.world.collect(self._shares.pop(bucket))
             for index, parameter in enumerate([] if self.world.rank else bucket.parameters):
                 if (piece := self._pieces.get(parameter)) is not None:
                     piece.data = np.empty(0, np.float32)

@@ -21,6 +21,7 @@ import numpy as np
 
 from .. import kernels
 from ..base.errors import InputError, RunError, say
+from ..base.spans import clock_heard, clock_now, span
 from ..kernels import Array
 
 # %% ../../nbs/16_distributed/00_world.ipynb #ed32a34a
@@ -76,16 +77,22 @@ class World:
         self.used: dict[str, float] = Counter()
         self._inside = self._ended = False
 
+    @property
+    def is_open(self) -> bool:
+        "Whether another collective can be made."
+        return not (self._ended or self._inside)
+
     def _show(self, number: int) -> list[int]:
-        if self._ended or self._inside:
+        if not self.is_open:
             raise RunError("The other ranks have stopped.")
-        own, shown = np.array([number], np.int64), np.empty((self.size, 1), np.int64)
+        own, shown = np.array([number, clock_now()], np.int64), np.empty((self.size, 2), np.int64)
         self._inside, began = True, time.perf_counter()
         request = self._ranks.Iallgather(own, shown)
         while not request.Test():
             waited = time.perf_counter() - began
             time.sleep(min(waited / 50, 0.005)) if waited > 0.001 else os.sched_yield()
         self.used["waiting_seconds"] += time.perf_counter() - began
+        clock_heard(shown[:, 1].max())
         return shown[:, 0].tolist()
 
     def _hear(self, text: bytes, lengths: list[int]) -> list[bytes]:
@@ -100,10 +107,11 @@ class World:
 
     @contextmanager
     def _collective(self, name: str, number: int = 0, sent: float = 0) -> Iterator[list[int]]:
-        if min(shown := self._show(number)) < 0:
-            raise revived(*self._hear_failure(b"", shown))
-        began = time.perf_counter()
-        yield shown
+        with span(name, "communication"):
+            if min(shown := self._show(number)) < 0:
+                raise revived(*self._hear_failure(b"", shown))
+            began = time.perf_counter()
+            yield shown
         self._inside = False
         self.used["transfer_seconds"] += time.perf_counter() - began
         self.used["bytes_sent"] += round(sent * (self.size - 1) / self.size)
@@ -149,10 +157,10 @@ class World:
         with self._collective("broadcast", sent=array.nbytes):
             self._ranks.Bcast(array)
 
-    def collect(self, part: Array, size: int) -> Array:
-        "For the leader, the ranks' parts end to end, which make `size` values."
-        whole = np.empty(0 if self.rank else size, part.dtype)
-        with self._collective("collect", part.size, whole.nbytes) as sizes:
+    def collect(self, part: Array) -> Array:
+        "The ranks' parts end to end. Only the leader gets them."
+        with self._collective("collect", part.size, part.nbytes * bool(self.rank)) as sizes:
+            whole = np.empty(0 if self.rank else sum(sizes), part.dtype)
             self._ranks.Gatherv(part, None if self.rank else [whole, sizes])
         return whole
 
@@ -176,8 +184,8 @@ def _threads_for(world: World) -> int:
     host, threads = socket.gethostname(), kernels.get_num_threads()
     cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
     everyone = world.exchange([host, sorted(cores)])
-    sharing = [i for i, (name, theirs) in enumerate(everyone) if name == host and cores & set(theirs)]
-    return max(1, min(threads, kernels.threads.usable_cores() // len(sharing)))
+    sharing = sum(name == host and not cores.isdisjoint(theirs) for name, theirs in everyone)
+    return max(1, min(threads, kernels.threads.usable_cores() // sharing))
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from typing import Any
 from .. import nn, optim
 from ..autograd import Parameter
 from ..base.errors import InputError, brief
-from .rules import split_shares, watched_metrics
+from .rules import has_momentum, split_shares, watched_metrics
 from .schema import VARIANTS, Manifest, Optimizer, Scheduler, Split
 from ..monitor.run import Record
 from ..training import Callback, Trainer
@@ -29,23 +29,28 @@ def _fill(section: Any, defaults: dict[str, Any]) -> None:
 def _fill_optimizing(m: Manifest) -> None:
     rate = 1e-3 if m.model.architecture else 2e-4 if m.lora else 2e-5
     _fill(m.optimizer, VARIANTS["optimizer"][m.optimizer.name] | {"lr": rate})
-    if (m.scheduler.name, m.optimizer.name) == ("one_cycle", "adagrad"):
+    if m.scheduler.name == "one_cycle" and not has_momentum(m.optimizer.name):
         _fill(m.scheduler, {"cycle_momentum": False})
     _fill(m.scheduler, VARIANTS["scheduler"][m.scheduler.name])
 
 
 def _fill_weights(m: Manifest) -> None:
-    if t.distributed:
-        _fill(t.distributed, _distributed_defaults(m, t.distributed.strategy))
     if m.lora and not (m.lora.init_from or m.lora.target_modules_pattern):
         _fill(m.lora, {"target_modules": ["all-linear"]})
     if m.quantize and m.quantize.granularity == "per_group":
         _fill(m.quantize, {"group_size": 32})
 
 
-def _distributed_defaults(m: Manifest, strategy: str) -> dict[str, Any]:
-    progressive = m.distillation and m.distillation.layers and m.distillation.layers.progressive
-    return {"gradient_as_bucket_view": strategy != "ddp", "find_unused_parameters": bool(progressive)}
+def _fill_distributed(m: Manifest) -> None:
+    if settings := m.training.distributed:
+        progressive = m.distillation and m.distillation.layers and m.distillation.layers.progressive
+        _fill(
+            settings,
+            {
+                "gradient_as_bucket_view": settings.strategy != "ddp",
+                "find_unused_parameters": bool(progressive),
+            },
+        )
 
 
 def total_batch_size(m: Manifest) -> int:
@@ -58,6 +63,7 @@ def fill_defaults(m: Manifest) -> None:
     new, t = m.model.architecture, m.training
     _fill_optimizing(m)
     _fill_weights(m)
+    _fill_distributed(m)
     if new:
         _fill(new, VARIANTS["architecture"][new.type])
     for alert in m.monitoring.alerts:

@@ -7,6 +7,7 @@ __all__ = ['train']
 
 # %% ../../nbs/18_manifest/11_running.ipynb #3277be40
 import datetime
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -18,25 +19,26 @@ import numpy as np
 from .. import kernels, lora
 from ..base.errors import InputError, say
 from ..base.files import remove, write_json, write_text
+from ..base.traces import tracing
 from ..data.tokens import TokenDataset
-from ..distributed.launching import launch
-from ..distributed.world import World, joined, launched
+from ..distributed.world import World, is_follower, launched
 from ..evaluation.held_out import confusion, evaluate
 from ..export import Report, export_model, save_model
+from ..formats.runs import holds_run
 from ..kernels import Array
 from .job import Job, Source, held_out, model_fingerprint, settle
 from .parts import metrics_for
 from .quantizing import save_quantized
-from .ranks import follow, settle_world_size, together
+from .ranks import open_job, settle_world_size, start_ranks, take_part, together
 from .reading import data_files
-from .resuming import batch_size_of, check_resumable
+from .resuming import check_resumable
 from .schema import Manifest
 from .subjects import TextSubject
 from ..models import Encoder, load_model
 from ..monitor.report import write_report
 from ..monitor.run import Run
 from ..training import Callback, Checkpoints, LivePlot, Progress, TensorBoard, Trainer
-from ..training.folder import RunLog, holds_run, locked, outputs_in, sweep
+from ..training.folder import RunLog, locked, outputs_in, sweep
 from ..training.progress import in_notebook, unit_of
 from ..training.tuner import fastest, tuned
 from ..training.validation import Best
@@ -90,7 +92,7 @@ def _cross_validate(job: Job, folds: Sequence[Mapping[str, Array]], log: RunLog)
         if not (folder / "summary.json").exists() or Run(folder).status != "completed":
             say(f"Fold {number} of {len(folds)}")
             trainer, fold_log = job.trainer(rows), RunLog(folder, log.summary)
-            with fold_log.recording(trainer):
+            with tracing(folder), fold_log.recording(trainer):
                 _close(job.m, trainer, fold_log, _fit(job, trainer, fold_log, (), number))
         finals.append(Run(folder).summary["final"])
     scores = {name: [float(final[name]) for final in finals] for name in finals[0] if name.startswith("val_")}
@@ -220,18 +222,18 @@ def _carry_out(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Call
         _close(m, trainer, log, results)
 
 
-def train(
+def _lead(
+    m: Manifest,
     manifest: Source,
-    overrides: Sequence[str] = (),
-    *,
-    resume: bool = False,
-    force: bool = False,
-    callbacks: Iterable[Callback] = (),
-) -> Run:
-    "Run a manifest, given as a YAML file or a dictionary. Each of `overrides` is a `KEY=VALUE`, as for `--set`."
-    m = settle(manifest, overrides)
+    resume: bool,
+    force: bool,
+    callbacks: Iterable[Callback],
+    world: World | None = None,
+) -> None:
+    "A whole run, in the only process or in the leader of several."
     folder = Path(str(m.output.dir))
-    with ExitStack() as stack:
+    with ExitStack() as stack, tracing(folder) as tracer:
+        tracer.saving = False  # until the folder is ours
         if early := (folder / ".lock").exists():
             stack.enter_context(locked(folder))
         _check_folder(m, manifest, resume, force)
@@ -241,7 +243,7 @@ def train(
             if earlier
             else datetime.datetime.now().astimezone()
         )
-        job = Job(m, started)
+        job = open_job(m, started, earlier, world)
         trainer, _ = job.trainer(job.rows), job.folds()
         _watchers(m, folder)  # a missing package is bad input too
         inputs = job.fingerprints | (
@@ -254,6 +256,7 @@ def train(
             "started": started.isoformat(timespec="seconds")
         }
         about |= {
+            "total_batch_size": job.batch_size,
             "model": m.model.source or f"a new {m.model.architecture and m.model.architecture.type} model",
             "task": m.model.task,
         }
@@ -263,6 +266,7 @@ def train(
             for old in [] if earlier else outputs_in(folder):
                 remove(old)
             sweep(folder)
+            tracer.saving = True
             write_text(folder / "manifest.yaml", m.to_yaml(defaults=True))
             _carry_out(job, trainer, RunLog(folder, about | {"inputs": inputs}), callbacks)
         del trainer  # its memory goes to the export
@@ -270,4 +274,22 @@ def train(
             _export_gguf(job, Run(folder))
         finally:
             write_report(Run(folder))
-    return Run(folder)
+
+
+def train(
+    manifest: Source,
+    overrides: Sequence[str] = (),
+    *,
+    resume: bool = False,
+    force: bool = False,
+    callbacks: Iterable[Callback] = (),
+) -> Run:
+    "Run a manifest, given as a YAML file or a dictionary. Each of `overrides` is a `KEY=VALUE`, as for `--set`."
+    m = settle(manifest, overrides)
+    if (size := settle_world_size(m)) == 1:
+        _lead(m, manifest, resume, force, callbacks)
+    elif launched()[1] == 1:
+        start_ranks(size, manifest, overrides, callbacks, resume=resume, force=force)
+    else:
+        take_part(m, functools.partial(_lead, m, manifest, resume, force, callbacks))
+    return Run(str(m.output.dir), _checked=not is_follower())  # a follower's machine may not have the folder

@@ -52,6 +52,8 @@ def facts(run: Run) -> dict[str, str]:
         },
         "time": "seconds" in summary and clock(summary["seconds"]),
         "peak memory": "peak_memory_bytes" in summary and f"{summary['peak_memory_bytes'] / 1e9:.2f} GB",
+        "ranks": "distributed" in summary
+        and "{world_size} ({strategy}). Memory and threads are rank 0's".format(**summary["distributed"]),
         "device": f"{summary['device']} ({summary['simd']}, {summary['threads']} threads)",
     }
     return {name: text for name, text in found.items() if text}

@@ -73,6 +73,11 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({near(self.path)!r}, {self.status}, {len(self.steps)} steps)"
 
+    def _repr_html_(self) -> str:
+        from entrenar.monitor.report import card
+
+        return card(self)
+
     @property
     def summary(self) -> dict[str, Any]:
         "The contents of `summary.json`."

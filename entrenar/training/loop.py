@@ -11,7 +11,7 @@ import signal
 import threading
 import time
 from collections.abc import Iterable, Iterator, MutableSequence, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any
 
@@ -20,6 +20,7 @@ import numpy as np
 from .. import autograd, nn, optim
 from ..autograd.random import keyed, mix
 from ..base.errors import InputError, RunError
+from ..base.spans import span, step
 from ..data.batches import Batch, Dataset
 from ..data.loader import Loader
 from ..evaluation.held_out import Loss, evaluate, summed_loss
@@ -121,6 +122,9 @@ class Trainer:
         self.failure: str | None = None
         self._signals: list[int] = []
 
+    def __repr__(self) -> str:
+        return f"Trainer({type(self.model).__name__}, {self.optimizer}, at step {self.step})"
+
     @property
     def finished(self) -> bool:
         "Whether the step just taken was the last."
@@ -161,10 +165,8 @@ class Trainer:
         try:
             with noting_signals(self._signals):
                 self.notify("on_start")
-                while not self.finished and not self.failure and (record := self._take_step()):
-                    self.seconds = time.monotonic() - began
-                    self.log(record)
-                    self.notify("on_step", record)
+                while not self.finished and not self.failure and self._advance(began):
+                    pass
                 if self.failure or self._signals:
                     self.notify("on_interrupt")
                     raise RunError(self.failure) if self.failure else _ending(self._signals[0])
@@ -172,6 +174,18 @@ class Trainer:
             self.trained.eval()
             self.notify("on_end")
         return self.history
+
+    def _stepping(self) -> AbstractContextManager[None]:
+        return step(self.step + 1)
+
+    def _advance(self, began: float) -> bool:
+        "Take a step and tell the callbacks, unless a signal comes first."
+        with self._stepping():
+            if record := self._take_step():
+                self.seconds = time.monotonic() - began
+                self.log(record)
+                self.notify("on_step", record)
+        return bool(record)
 
     def find_gradients(self, batches: list[Batch]) -> tuple[float, int]:
         "Set the gradients to those of the mean loss over `batches`. Returns that loss, and the number of targets."
@@ -186,9 +200,10 @@ class Trainer:
             for batch in batches:
                 if self._signals:
                     break
-                with keyed(mix(self.loader.seed, self.step, batch.keys)):
+                with span("forward", "phase"), keyed(mix(self.loader.seed, self.step, batch.keys)):
                     batch_total, batch_count = summed_loss(self.trained, batch, self.loss)
-                (batch_total * (self._scale.value / expected)).backward()
+                with span("backward", "phase"):
+                    (batch_total * (self._scale.value / expected)).backward()
                 total, count = total + batch_total.item(), count + batch_count
         return total, count
 
@@ -223,17 +238,17 @@ class Trainer:
         loss, targets = self._gradients_for(rows)
         if self._signals:
             return None
-        norm = self._clip()
-        self.step += 1
+        with span("optimizer", "phase"):
+            norm = self._clip()
+            self.step += 1
+            if "skipped" not in (notes := self._judge(loss, norm)):
+                self._update()
+            self.optimizer.zero_grad()
         lengths = self.loader.dataset.lengths(rows)
         record = {
             "step": self.step, "epoch": (self.step - 1) // len(self.loader) + 1, "loss": loss,
             "lr": self.optimizer.param_groups[0]["lr"], "grad_norm": norm,
-            "tokens": len(rows) if lengths is None else int(lengths.sum()), "target_tokens": targets,
-        } | self._judge(loss, norm)  # fmt: skip
-        if "skipped" not in record:
-            self._update()
-        self.optimizer.zero_grad()
+            "tokens": len(rows) if lengths is None else int(lengths.sum()), "target_tokens": targets} | notes  # fmt: skip
         if self.scheduler is not None:
             self.scheduler.step()
         return record | {"seconds": time.perf_counter() - started}

@@ -9,16 +9,19 @@ __all__ = ['share_of', 'SharedTrainer']
 import functools
 import io
 import itertools
+import json
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
 
 from .. import kernels
+from ..base import spans
 from ..base.errors import InputError
+from ..base.traces import Span, Trace, write_trace
 from ..data.batches import Batch, Dataset
 from ..data.loader import Loader
 from ..distributed.buckets import Replicated
@@ -50,7 +53,10 @@ def _everywhere(method: Callable[..., Any]) -> Callable[..., Any]:
     def order(self: "SharedTrainer", *arguments: Any, **own: Any) -> Any:
         self.strategy.serve()
         self.strategy.world.exchange([method.__name__, arguments])
-        return method(self, *arguments, **own)
+        self._between_orders = False
+        result = method(self, *arguments, **own)
+        self._between_orders = True
+        return result
 
     return order
 
@@ -73,30 +79,73 @@ class SharedTrainer(Trainer):
 
     strategy: Replicated
     usage: list[dict[str, float]]
+    _between_orders = True
 
     @contextmanager
     def leading(self, strategy: Replicated) -> Iterator[None]:
         "Command the followers for the length of a block. Afterwards `usage` holds each rank's time and memory."
         self.strategy = strategy
-        yield
+        strategy.world.used.clear()
+        try:
+            yield
+        finally:
+            if self._between_orders and strategy.world.is_open:
+                self._send_traces()
         self._finish()
 
     def follow(self, strategy: Replicated) -> None:
         "Carry out orders until the leader has finished. A signal is passed on to the leader."
-        self.strategy, name = strategy, ""
+        self.strategy = strategy
+        strategy.world.used.clear()
         self.trained.train()
         with noting_signals(self._signals):
-            while name != "_finish":
-                strategy.serve()
-                name, arguments = strategy.world.exchange()[0]
-                _ORDERS[name](self, *arguments)
+            self._obey_until("_finish")
+
+    def _obey_until(self, last: str) -> None:
+        name = ""
+        while name != last:
+            self.strategy.serve()
+            name, arguments = self.strategy.world.exchange()[0]
+            _ORDERS[name](self, *arguments)
+
+    @contextmanager
+    def _stepping(self) -> Iterator[None]:
+        "Make a step hold the same collectives in every rank's trace."
+        self._begin_step(self.step + 1)
+        with super()._stepping():
+            yield
+            self._end_step()
+
+    @_everywhere
+    def _begin_step(self, number: int) -> None:
+        if self.strategy.world.rank:
+            with spans.step(number):
+                self._obey_until("_end_step")
+
+    @_everywhere
+    def _end_step(self) -> None:
+        "The order is the whole message."
+
+    @_everywhere
+    def _send_traces(self) -> None:
+        world, tracer = self.strategy.world, spans.active()
+        line = json.dumps(asdict(Trace.of(tracer))).encode() + b"\n" if tracer and world.rank else b""
+        for text in world.collect(np.frombuffer(line, np.uint8)).tobytes().splitlines():
+            given = json.loads(text)
+            given |= {
+                "spans": [Span(*span) for span in given["spans"]],
+                "totals": spans.Totals(**given["totals"]),
+            }
+            with suppress(OSError):  # a full disk is reported by the run's own files
+                write_trace(tracer.folder, Trace(**given)) if tracer else None
 
     @_everywhere
     def _finish(self) -> None:
-        world = self.strategy.world
+        world, used = self.strategy.world, dict(self.strategy.world.used)
         self.strategy.release()
-        own = {"peak_memory_bytes": peak_memory(), "threads": kernels.get_num_threads()}
-        self.usage = world.exchange(own | world.used)
+        self.usage = world.exchange(
+            {"peak_memory_bytes": peak_memory(), "threads": kernels.get_num_threads()} | used
+        )
 
     def _own_batches(self, loader: Loader, rows: Array) -> list[Batch]:
         world = self.strategy.world
@@ -155,7 +204,8 @@ class SharedTrainer(Trainer):
     def _apply(self, groups: list[dict[str, Any]]) -> None:
         for group, settings in zip(self.optimizer.param_groups, groups):
             group.update(settings | {"params": group["params"]})
-        super()._update()
+        with spans.span("optimizer", "phase") if self.strategy.world.rank else nullcontext():
+            super()._update()
         self.optimizer.zero_grad()
         self.strategy.share_weights()
 
