@@ -147,6 +147,7 @@ class _Sharded(Parameter):
     storage = property(lambda self: self.fetch())  # type: ignore[assignment]
     shape = property(lambda self: self.described[0])
     dtype = property(lambda self: self.described[1])
+    device = property(lambda self: "cpu")
 
 
 class ShardedWeights(ShardedGradients):

@@ -45,6 +45,8 @@ def settle_world_size(m: Manifest) -> int:
             f"training.distributed.world_size is {settings.world_size}, and the launcher started {started} ranks. Remove the key."
         )
     settings.world_size = settings.world_size or started
+    if settings.world_size > 1:
+        m.model.device = "cpu"  # which is what auto means here
     return settings.world_size
 
 # %% ../../nbs/18_manifest/10_ranks.ipynb #df736248

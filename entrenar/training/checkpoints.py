@@ -46,7 +46,9 @@ def _trained(trainer: Trainer) -> dict[str, Any]:
 
 
 def _promised(weight: Any) -> Promise:
-    return Promise(weight.dtype.name, weight.shape, lambda: np.asarray(weight))
+    return Promise(
+        weight.dtype.name, weight.shape, lambda: weight.numpy() if isinstance(weight, Parameter) else weight
+    )
 
 
 def save_checkpoint(trainer: Trainer, folder: Path) -> None:
@@ -58,7 +60,11 @@ def save_checkpoint(trainer: Trainer, folder: Path) -> None:
         for number, state in optimizer["state"].items()
         for name, value in state.items()
     }
-    arrays = {name: value for name, value in flat.items() if isinstance(value, np.ndarray | Promise)}
+    arrays = {
+        name: value
+        for name, value in flat.items()
+        if isinstance(value, (np.ndarray, Promise, *kernels.gpu.types))
+    }
     with atomic(folder) as partial:
         for name, tensors in zip(_FILES, (weights, arrays)):
             save_safetensors(partial / name, tensors)

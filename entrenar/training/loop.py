@@ -25,7 +25,7 @@ from ..data.batches import Batch, Dataset
 from ..data.loader import Loader
 from ..evaluation.held_out import Loss, evaluate, summed_loss
 from ..formats.safetensors import values_of
-from ..kernels import Array, Stored
+from ..kernels import Array, Stored, beside
 from ..monitor.run import Record
 from ..optim.clipping import gradients_of
 from .scaling import LossScale
@@ -195,7 +195,7 @@ class Trainer:
 
     def _accumulate(self, batches: list[Batch], expected: int) -> tuple[float, int]:
         "Add to the gradients, for a step of `expected` targets. Returns the summed loss, and the targets counted."
-        total, count = 0.0, 0
+        totals, count = [], 0  # they are read at the end, so that no micro-batch waits for a GPU
         with autograd.mixed_precision(self.mixed_precision), np.errstate(over="ignore", invalid="ignore"):
             for batch in batches:
                 if self._signals:
@@ -204,8 +204,9 @@ class Trainer:
                     batch_total, batch_count = summed_loss(self.trained, batch, self.loss)
                 with span("backward", "phase"):
                     (batch_total * (self._scale.value / expected)).backward()
-                total, count = total + batch_total.item(), count + batch_count
-        return total, count
+                totals.append(batch_total.detach())
+                count += batch_count
+        return sum((total.item() for total in totals), 0.0), count
 
     def _mean(self, total: float, count: int, expected: int) -> tuple[float, int]:
         "Take the loss scale out of the gradients, and allow for a loss that counts its targets in its own way."
@@ -305,7 +306,7 @@ class Trainer:
         self.optimizer.load_state_dict(saved)
 
     def _load_weight(self, parameter: autograd.Parameter, tensor: Array | Stored) -> None:
-        parameter.data[...] = values_of(tensor)
+        parameter.data[...] = beside(values_of(tensor), parameter.data)
 
     def _named_callbacks(self) -> dict[str, Callback]:
         kinds = [type(callback).__name__ for callback in self.callbacks]

@@ -192,7 +192,7 @@ class SharedTrainer(Trainer):
     @_everywhere
     def _clip(self) -> float:
         gradients = gradients_of(self.optimizer.parameters())
-        norm = math.sqrt(*self.strategy.whole_sums(sum(map(kernels.sum_of_squares, gradients))))
+        norm = math.sqrt(*self.strategy.whole_sums(float(kernels.sum_of_squares(*gradients))))
         norm = self.strategy.world.exchange(norm)[0]  # unlike processors may round it differently
         shrink_to(gradients, norm, self.clip_norm or math.inf)
         return norm
