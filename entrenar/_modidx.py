@@ -743,6 +743,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                      'entrenar/distributed/buckets.py'),
                                               'entrenar.distributed.buckets.Replicated._groups': ( '16_distributed/buckets.html#replicated._groups',
                                                                                                    'entrenar/distributed/buckets.py'),
+                                              'entrenar.distributed.buckets.Replicated._listen': ( '16_distributed/buckets.html#replicated._listen',
+                                                                                                   'entrenar/distributed/buckets.py'),
                                               'entrenar.distributed.buckets.Replicated._receive': ( '16_distributed/buckets.html#replicated._receive',
                                                                                                     'entrenar/distributed/buckets.py'),
                                               'entrenar.distributed.buckets.Replicated._used_anywhere': ( '16_distributed/buckets.html#replicated._used_anywhere',

@@ -27,7 +27,9 @@ def train(folder, *settings, strategy="ddp", **options):
 
 
 def each_case(cases):
-    buckets.BUCKET_BYTES = sharding.BUCKET_BYTES = 8192  # so that tiny models have several, and tensors larger than one
+    buckets.BUCKET_BYTES = sharding.BUCKET_BYTES = (
+        8192  # so that tiny models have several, and tensors larger than one
+    )
     for name, settings in cases.items():
         for strategy in STRATEGIES:
             train(f"{name}-{strategy}", *settings, strategy=strategy)
@@ -50,7 +52,10 @@ def stop_and_resume(busy):
     for rank, strategy in enumerate(STRATEGIES):
         train(f"unbroken-{strategy}", *busy, strategy=strategy)
         for folder, then in (f"same-{strategy}", strategy), (f"other-{strategy}", STRATEGIES[rank - 1]):
-            with on_rank(rank, 6, lambda: signal.raise_signal(signal.SIGINT)), pytest.raises(KeyboardInterrupt):
+            with (
+                on_rank(rank, 6, lambda: signal.raise_signal(signal.SIGINT)),
+                pytest.raises(KeyboardInterrupt),
+            ):
                 train(folder, *busy, strategy=strategy)
             assert RANK or (en.Run(folder).status, len(en.Run(folder).steps)) == ("interrupted", 5)
             train(folder, *busy, strategy=then, resume=True)
@@ -62,11 +67,17 @@ def stop_and_resume(busy):
 def failures():
     """Every rank raises, and all can go on to another run."""
     for strategy in STRATEGIES:
-        with on_rank(2, 2, lambda: 1 / 0), pytest.raises(ZeroDivisionError if RANK == 2 else en.RunError) as raised:
+        with (
+            on_rank(2, 2, lambda: 1 / 0),
+            pytest.raises(ZeroDivisionError if RANK == 2 else en.RunError) as raised,
+        ):
             train(f"failed-{strategy}", strategy=strategy)
         assert RANK == 2 or ("Rank 2: " in str(raised.value) and "ZeroDivisionError" in str(raised.value))
         assert RANK or en.Run(f"failed-{strategy}").status == "failed"
-        unused = "distillation={teacher: other, layers: {}}", "training.distributed.find_unused_parameters=false"
+        unused = (
+            "distillation={teacher: other, layers: {}}",
+            "training.distributed.find_unused_parameters=false",
+        )
         with pytest.raises(en.RunError, match=r"layers\.projections\.1\.weight got no gradient"):
             train(f"unused-{strategy}", *unused, strategy=strategy)
     with pytest.raises(en.InputError, match="holds a run already"):
@@ -90,7 +101,9 @@ def only_the_leader_has_the_folder():
         Path(home, name).write_bytes(Path(name).read_bytes())
     with chdir(home):
         looking = Looking()
-        run = train("run", "training={duration: 0.5s}", "scheduler.name=cosine", strategy="fsdp", callbacks=[looking])
+        run = train(
+            "run", "training={duration: 0.5s}", "scheduler.name=cosine", strategy="fsdp", callbacks=[looking]
+        )
         assert run.path.exists() == hasattr(looking, "logits") == (RANK == 0)
         if not RANK:
             assert run.summary["stop_reason"] == "duration"
@@ -108,7 +121,9 @@ def what_is_held():
         found[name] = {
             "weights": sum(array.nbytes for array in [*stored, *getattr(strategy, "_shares", {}).values()]),
             "gradients": sum(p.grad.data.nbytes for p in owned),
-            "moments": sum(np.size(x) * 4 for state in trainer.optimizer.state.values() for x in state.values()),
+            "moments": sum(
+                np.size(x) * 4 for state in trainer.optimizer.state.values() for x in state.values()
+            ),
             "layers present": len(getattr(strategy, "_present", ())),
             "views": [p.grad.data.base is not None for p in owned if p.numel()],
         }
@@ -117,7 +132,11 @@ def what_is_held():
         for strategy in STRATEGIES:
             for view in "true", "false":
                 name = f"{strategy}-{view}"
-                settings = "lora=null", "training.max_steps=2", f"training.distributed.gradient_as_bucket_view={view}"
+                settings = (
+                    "lora=null",
+                    "training.max_steps=2",
+                    f"training.distributed.gradient_as_bucket_view={view}",
+                )
                 train(f"held-{name}", *settings, strategy=strategy)
     Path(f"held-{RANK}.json").write_text(json.dumps(found))
 

@@ -9,6 +9,8 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from test_classifying import save_encoder
+from test_resume import BUSY, flags, outcome, stopped
 
 import entrenar as en
 from entrenar.base.traces import merged, read_traces
@@ -18,8 +20,6 @@ from entrenar.models.loading import ARCHITECTURES
 from entrenar.training import Callback
 from families import DECODERS
 from support import assert_close, chats, command, tiny_model, tiny_tokenizer, write_rows
-from test_classifying import save_encoder
-from test_resume import BUSY, flags, outcome, stopped
 
 STRATEGIES = ["ddp", "deepspeed", "fsdp"]
 ALONE = "data.loader.batch_size=6"  # three ranks of two rows
@@ -37,8 +37,7 @@ CASES = {
         optimizer={name: sgd, lr: 0.3, momentum: 0.9, nesterov: true}; training.gradient.accumulation_steps=2; training.max_steps=2""",
     "gpt2": f"""model.source=gpt2; lora=null; optimizer={{name: rmsprop, lr: 1e-3, centered: true, momentum: 0.5}}; {CALM};
         training.curriculum=[{{data: [val.jsonl, train.jsonl], until_step: 2}}]; training.distributed.gradient_as_bucket_view=true""",
-    "float16": """optimizer={name: sgd, lr: 0.001}; training={max_steps: 6, mixed_precision: {dtype: float16}};
-        lora.alpha=100""",
+    "float16": "model.source=steep; optimizer={name: sgd, lr: 1e-4}; training={max_steps: 6, mixed_precision: {dtype: float16}}",
     "best": f"""{CALM}; optimizer.amsgrad=true; training.epochs=9; training.early_stopping={{patience: 1, mode: max}};
         training.checkpoint={{save_best: true, mode: max}}""",
     "taught": f"{CALM}; distillation={{teacher: other, layers: {{}}}}; training.distributed.gradient_as_bucket_view=true",
@@ -46,7 +45,8 @@ CASES = {
     "aware": "optimizer={name: sgd, lr: 0.01}; quantize={bits: 8, qat: {observer: moving_average}}",
     "table": f"""{TABLE}; optimizer={{name: adagrad, lr: 0.05}}; {CALM};
         training.validation={{metrics: [auc, f1], cross_validation: {{folds: 2}}}}""",
-    "classifier": f"{CALM}; model.source=bert; lora=null; optimizer.lr=1e-3; data={{source: rows.csv, input_column: text, output_column: kind}}",
+    "classifier": f"""{CALM}; model.source=bert; lora=null; optimizer.lr=1e-3;
+        data={{source: rows.csv, input_column: text, output_column: kind}}""",
 }
 ROUNDED = {"float16": 2e-2, "aware": 2e-3}  # a last bit of float32 can move a coarser number by a whole step
 
@@ -57,10 +57,19 @@ def files(job, monkeypatch):
     monkeypatch.setattr(en.kernels, "cache_folder", lambda: job.parent / "cache/kernels")
     write_rows("train.jsonl", chats(13))
     rng = np.random.default_rng(0)
-    write_rows("long.jsonl", [{"input_ids": rng.integers(300, size=n).tolist()} for n in [390, 9, 300, 350] * 3])
-    lines = (f"{i * 7 % 31 / 4},{['red cat', 'dog', 'blue bird sings'][i % 3]},{'ab'[i % 4 == 0]}" for i in range(28))
+    write_rows(
+        "long.jsonl", [{"input_ids": rng.integers(300, size=n).tolist()} for n in [390, 9, 300, 350] * 3]
+    )
+    lines = (
+        f"{i * 7 % 31 / 4},{['red cat', 'dog', 'blue bird sings'][i % 3]},{'ab'[i % 4 == 0]}"
+        for i in range(28)
+    )
     Path("rows.csv").write_text("\n".join(["x,text,kind", *lines]))
     en.export.save_model(tiny_model(1, hidden_size=24), "other")
+    (
+        steep := tiny_model()
+    ).model.norm.weight.data *= 20  # its gradients overflow until the loss scale has fallen
+    en.export.save_model(steep, "steep")
     save_encoder("bert", "bert")
     (gpt2 := ARCHITECTURES["gpt2"](DECODERS["gpt2"])).tokenizer = tiny_tokenizer()
     en.export.save_model(gpt2, "gpt2")
@@ -74,8 +83,12 @@ def weights_of(folder):
 def assert_same_run(folder, alone, share=2e-4):
     ours, theirs = en.Run(folder), en.Run(alone)
     assert len(ours.records) == len(theirs.records), folder
-    for record, wanted in zip([*ours.records, ours.summary["final"]], [*theirs.records, theirs.summary["final"]]):
-        near = {key: pytest.approx(x, share, nan_ok=True) for key, x in wanted.items() if isinstance(x, float)}
+    for record, wanted in zip(
+        [*ours.records, ours.summary["final"]], [*theirs.records, theirs.summary["final"]]
+    ):
+        near = {
+            key: pytest.approx(x, share, nan_ok=True) for key, x in wanted.items() if isinstance(x, float)
+        }
         assert record | {"seconds": 0} == wanted | near | {"seconds": 0}, folder
     assert ours.summary["stop_reason"] == theirs.summary["stop_reason"]
     ours, theirs = weights_of(folder), weights_of(alone)
@@ -126,10 +139,16 @@ def test_ranks_stop_resume_fail_and_shard(job):
 
     held = [json.loads(Path(f"held-{rank}.json").read_text()) for rank in range(3)]
     whole = 4 * en.Run("held-ddp-true").summary["parameters"]
-    for strategy, copies in {"ddp": [1, 1, 2], "deepspeed": [1, 1 / 3, 2 / 3], "fsdp": [1 / 3, 1 / 3, 2 / 3]}.items():
+    for strategy, copies in {
+        "ddp": [1, 1, 2],
+        "deepspeed": [1, 1 / 3, 2 / 3],
+        "fsdp": [1 / 3, 1 / 3, 2 / 3],
+    }.items():
         for rank in held:
             found = rank[f"{strategy}-true"]
-            assert [found[part] / whole for part in ("weights", "gradients", "moments")] == pytest.approx(copies, 0.05)
+            assert [found[part] / whole for part in ("weights", "gradients", "moments")] == pytest.approx(
+                copies, 0.05
+            )
             assert found["layers present"] <= 2
             assert all(found["views"]) and not any(rank[f"{strategy}-false"]["views"])
 
@@ -149,7 +168,12 @@ def assert_gone(processes):
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
 
 
-LONG = [CALM, "optimizer.lr=1e-4", "training.max_steps=100000", "training.checkpoint={save_every: 3, keep_last: 2}"]
+LONG = [
+    CALM,
+    "optimizer.lr=1e-4",
+    "training.max_steps=100000",
+    "training.checkpoint={save_every: 3, keep_last: 2}",
+]
 TWO = ["training.distributed={strategy: fsdp, world_size: 2}", "data.loader.batch_size=3"]
 
 
@@ -162,7 +186,9 @@ def test_when_a_rank_dies_all_end_and_another_number_resumes(job):
     steps = f"training.max_steps={len(en.Run('run').steps) + 2}"
     manifest = json.loads(job.read_text())
     run = en.train(manifest, [*LONG, steps, *TWO, "training.distributed={world_size: 3}"], resume=True)
-    assert [rank["threads"] for rank in run.summary["distributed"]["ranks"]] == [max(1, en.get_num_threads() // 3)] * 3
+    assert [rank["threads"] for rank in run.summary["distributed"]["ranks"]] == [
+        max(1, en.get_num_threads() // 3)
+    ] * 3
     assert_same_run("run", en.train(job, [*LONG, steps, ALONE, "output.dir=alone"]).path)
 
 
@@ -178,7 +204,9 @@ def test_a_signal_to_the_command_reaches_the_ranks(name, status, job):
 
 
 def test_refusals_and_a_world_of_one(job, cli, monkeypatch):
-    assert "needs a world_size" in cli("train", job, "--set", "training.distributed.strategy=ddp", status=2).err
+    assert (
+        "needs a world_size" in cli("train", job, "--set", "training.distributed.strategy=ddp", status=2).err
+    )
     with pytest.raises(en.InputError, match="mpiexec -n 2"):
         en.train(job, TWO, callbacks=[Callback()])
     assert "Steps: 2," in cli("train", job, "--dry-run", *flags(TWO)).out

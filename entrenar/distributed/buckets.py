@@ -69,11 +69,16 @@ class Replicated:
         self.as_view, self.find_unused = as_view, find_unused
         self.parameters: list[Any] = optimizer.parameters()
         self._used: set[Parameter] = set()
-        self._rules = [parameter._node.rule for parameter in self.parameters]
-        for parameter, rule in zip(self.parameters, self._rules):
-            parameter._node.rule = functools.partial(self._receive, parameter, rule)
+        self._rules = self._listen()
         self.buckets = [Bucket(group, world.size) for group in self._groups()]
         self._flats: dict[Bucket, Array] = {}
+
+    def _listen(self) -> list[Any]:
+        "Come between the tape and each parameter, and return the rules that were there."
+        rules = [parameter._node.rule for parameter in self.parameters]
+        for parameter, rule in zip(self.parameters, rules):
+            parameter._node.rule = functools.partial(self._receive, parameter, rule)
+        return rules
 
     def _groups(self) -> Iterator[list[Parameter]]:
         group: list[Parameter] = []

@@ -144,7 +144,7 @@ class _Sharded(Parameter):
     fetch: Callable[[], Array | Stored]
     described: tuple[tuple[int, ...], np.dtype[Any]]
 
-    storage = property(lambda self: self.fetch())  # type: ignore[assignment]
+    storage = property(lambda self: self.fetch())
     shape = property(lambda self: self.described[0])
     dtype = property(lambda self: self.described[1])
     device = property(lambda self: "cpu")

@@ -12,7 +12,7 @@ import socket
 import sys
 import time
 import traceback
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -74,7 +74,7 @@ class World:
     def __init__(self, mpi: Any) -> None:
         self._mpi, self._ranks = mpi, mpi.COMM_WORLD
         self.rank, self.size = self._ranks.rank, self._ranks.size
-        self.used: dict[str, float] = Counter()
+        self.used: dict[str, float] = defaultdict(int)
         self._inside = self._ended = False
 
     @property

@@ -54,7 +54,7 @@ def _promised(weight: Any) -> Promise:
 def save_checkpoint(trainer: Trainer, folder: Path) -> None:
     "Write all that a resume needs."
     optimizer = trainer._optimizer_state()
-    weights = {name: _promised(weight) for name, weight in _trained(trainer).items()}
+    weights: dict[str, Any] = {name: _promised(weight) for name, weight in _trained(trainer).items()}
     flat = {
         f"{number}.{name}": value
         for number, state in optimizer["state"].items()

@@ -69,7 +69,7 @@ def _packed(found: Tally) -> bytes:
 
 def _added(packed: Sequence[bytes]) -> Tally:
     found = [list(np.load(io.BytesIO(each), allow_pickle=False).values()) for each in packed]
-    total, targets = sum(arrays[0] for arrays in found)
+    total, targets = np.sum([arrays[0] for arrays in found], axis=0)
     labels, outputs = ([arrays[i] for arrays in found if len(arrays) > 1] for i in (1, 2))
     return Tally(float(total), int(targets), labels, outputs)
 
