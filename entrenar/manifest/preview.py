@@ -71,5 +71,5 @@ def preview(manifest: Source, overrides: Sequence[str] = ()) -> str:
         f"Expected memory: {memory / 1e9:.2f} GB",
         f"Expected time: {clock(steps * seconds * fits)}, at {seconds:.2g} s a step, plus validation",
         *["Both count the teacher in every step. With top_k it runs once and apart, so expect less."] * cached,
-        *[f"Both are for one process that takes the whole batch of {job.batch_size} rows, and not for each rank."] * bool(job.m.training.distributed),
+        *[f"Both are for one process that takes all {job.batch_size} rows of a batch."] * bool(job.m.training.distributed),
     ])  # fmt: skip

@@ -51,7 +51,7 @@ def _override(values: dict[str, Any], setting: str, earlier: set[Key]) -> Key:
 
 # %% ../../nbs/18_manifest/04_reading.ipynb #580d7b52
 _UNSUPPORTED = {
-    
+
     "monitoring.cost": "cost accounting", "monitoring.budgets": "checking budgets",
 }  # fmt: skip
 

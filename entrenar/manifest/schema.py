@@ -391,7 +391,7 @@ class Distributed(Section):
     "Train on several processes, on one machine or many. It needs the `mpi` extra."
 
     strategy: Annotated[Literal["ddp", "deepspeed", "fsdp"], Name] = "ddp"
-    "`ddp` sums gradients. `deepspeed` also shards them and the optimizer's state: ZeRO stage 2, without the DeepSpeed library. `fsdp` also shards the weights."
+    "`ddp` sums gradients. `deepspeed` shards them and the moments: ZeRO stage 2, without that library. `fsdp` shards the weights too."
     world_size: Annotated[int, Field(ge=1, le=65536), Number] | None = None
     "The number of processes. Under `mpiexec` or `srun` it may be left out."
     gradient_as_bucket_view: bool | None = None
