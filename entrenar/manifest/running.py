@@ -7,6 +7,7 @@ __all__ = ['train']
 
 # %% ../../nbs/18_manifest/11_running.ipynb #3277be40
 import datetime
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -20,6 +21,7 @@ from ..base.errors import InputError, say
 from ..base.files import remove, write_json, write_text
 from ..base.traces import tracing
 from ..data.tokens import TokenDataset
+from ..distributed.world import World, is_follower, launched
 from ..evaluation.held_out import confusion, evaluate
 from ..export import Report, export_model, save_model
 from ..formats.runs import holds_run
@@ -27,6 +29,7 @@ from ..kernels import Array
 from .job import Job, Source, held_out, model_fingerprint, settle
 from .parts import metrics_for
 from .quantizing import save_quantized
+from .ranks import open_job, settle_world_size, start_ranks, take_part, together
 from .reading import data_files
 from .resuming import check_resumable
 from .schema import Manifest
@@ -49,16 +52,19 @@ def _watchers(m: Manifest, folder: Path) -> list[Callback]:
     return [Progress(), *tracking, *([LivePlot(records)] if in_notebook() else [])]
 
 
-def _fit(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Callback]) -> dict[str, Any]:
+def _fit(
+    job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Callback], fold: int = 0
+) -> dict[str, Any]:
     "Train, from the folder's last checkpoint if it has one. Returns the results for the summary."
     t, folder = job.m.training, log.folder
     checkpoints = Checkpoints(
         folder / "checkpoints", **t.checkpoint.model_dump() if t.checkpoint else {"save_last": False}
     )
     trainer.callbacks = [log, *trainer.callbacks, *_watchers(job.m, folder), *callbacks, checkpoints]
-    if not checkpoints.resume(trainer) and (folder / "metrics.jsonl").exists():
-        say(f"{folder} has no whole checkpoint, so it starts from the first step.")
-    trainer.fit(**job.length(trainer.loader))
+    with together(job, trainer, fold) as notes:
+        if not checkpoints.resume(trainer) and (folder / "metrics.jsonl").exists():
+            say(f"{folder} has no whole checkpoint, so it starts from the first step.")
+        trainer.fit(**job.length(trainer.loader))
     run, judge = Run(folder), t.checkpoint or t.early_stopping
     best = checkpoints.best or (Best(judge.metric, judge.mode) if judge else Best())
     for record in run.validations:
@@ -66,7 +72,7 @@ def _fit(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Callback])
     kept = [best.record] if checkpoints.best and best.record else run.validations[-1:]
     scores = {name: value for record in kept for name, value in record.items() if name != "step"}
     reason = trainer.stop_reason or ("duration" if t.duration else "epochs" if t.epochs else "max_steps")
-    return {
+    return notes | {
         "stop_reason": reason,
         "final": ({"loss": run.steps[-1]["loss"]} if run.steps else {}) | scores,
         "best": best.record or {},
@@ -87,7 +93,7 @@ def _cross_validate(job: Job, folds: Sequence[Mapping[str, Array]], log: RunLog)
             say(f"Fold {number} of {len(folds)}")
             trainer, fold_log = job.trainer(rows), RunLog(folder, log.summary)
             with tracing(folder), fold_log.recording(trainer):
-                _close(job.m, trainer, fold_log, _fit(job, trainer, fold_log, ()))
+                _close(job.m, trainer, fold_log, _fit(job, trainer, fold_log, (), number))
         finals.append(Run(folder).summary["final"])
     scores = {name: [float(final[name]) for final in finals] for name in finals[0] if name.startswith("val_")}
     spread = {
@@ -216,16 +222,15 @@ def _carry_out(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Call
         _close(m, trainer, log, results)
 
 
-def train(
+def _lead(
+    m: Manifest,
     manifest: Source,
-    overrides: Sequence[str] = (),
-    *,
-    resume: bool = False,
-    force: bool = False,
-    callbacks: Iterable[Callback] = (),
-) -> Run:
-    "Run a manifest, given as a YAML file or a dictionary. Each of `overrides` is a `KEY=VALUE`, as for `--set`."
-    m = settle(manifest, overrides)
+    resume: bool,
+    force: bool,
+    callbacks: Iterable[Callback],
+    world: World | None = None,
+) -> None:
+    "A whole run, in the only process or in the leader of several."
     folder = Path(str(m.output.dir))
     with ExitStack() as stack, tracing(folder) as tracer:
         tracer.saving = False  # until the folder is ours
@@ -238,7 +243,7 @@ def train(
             if earlier
             else datetime.datetime.now().astimezone()
         )
-        job = Job(m, started)
+        job = open_job(m, started, earlier, world)
         trainer, _ = job.trainer(job.rows), job.folds()
         _watchers(m, folder)  # a missing package is bad input too
         inputs = job.fingerprints | (
@@ -251,6 +256,7 @@ def train(
             "started": started.isoformat(timespec="seconds")
         }
         about |= {
+            "total_batch_size": job.batch_size,
             "model": m.model.source or f"a new {m.model.architecture and m.model.architecture.type} model",
             "task": m.model.task,
         }
@@ -268,4 +274,22 @@ def train(
             _export_gguf(job, Run(folder))
         finally:
             write_report(Run(folder))
-    return Run(folder)
+
+
+def train(
+    manifest: Source,
+    overrides: Sequence[str] = (),
+    *,
+    resume: bool = False,
+    force: bool = False,
+    callbacks: Iterable[Callback] = (),
+) -> Run:
+    "Run a manifest, given as a YAML file or a dictionary. Each of `overrides` is a `KEY=VALUE`, as for `--set`."
+    m = settle(manifest, overrides)
+    if (size := settle_world_size(m)) == 1:
+        _lead(m, manifest, resume, force, callbacks)
+    elif launched()[1] == 1:
+        start_ranks(size, manifest, overrides, callbacks, resume=resume, force=force)
+    else:
+        take_part(m, functools.partial(_lead, m, manifest, resume, force, callbacks))
+    return Run(str(m.output.dir), _checked=not is_follower())  # a follower's machine may not have the folder
