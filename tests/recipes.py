@@ -70,6 +70,28 @@ base_model: base
 models: [{{model: a, parameters: {{weight: 0.3}}}}, {{model: b, parameters: {{weight: 0.9}}}}]"""
 
 
-
 def digest_of(weights):
     return digest([weights[name] for name in sorted(weights)])
+
+
+MERGEKIT = {
+    "linear": -23.27124,
+    "linear with a base": 11.33867,
+    "task_arithmetic": -28.26314,
+    "task_arithmetic normalized": -29.05704,
+    "ties": -25.41894,
+    "ties rescaled": -28.01992,
+    "breadcrumbs": -24.06469,
+    "model_stock": -25.02311,
+    "model_stock by row": -24.78745,
+    "multislerp": -28.4792,
+    "multislerp with no base": -122.9512,
+    "slerp": -23.75085,
+    "slices with their own bases": -40.79995,
+    "passthrough": -142.31505,
+    "adapters": -22.4399,
+    "tied and untied": 12.18475,
+    "dare_linear": -21.48296,
+    "dare_ties": -21.69662,
+    "della": -22.76478,
+}

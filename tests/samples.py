@@ -14,7 +14,7 @@ from entrenar.models.loading import ARCHITECTURES
 from families import DECODERS, ENCODERS
 from support import WORDS, chat, chats, disturb, tiny_model, tiny_tokenizer, write_rows
 
-SMALL = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4, "head_dim": 8}
+SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 200, "rope_theta": 500.0}
 TUNE = {
     "name": "tune", "seed": 1, "model": {"source": "llama"},
@@ -40,7 +40,7 @@ MANIFESTS = {
         "data": {"train": "rows.csv", "input_column": "note", "output_column": "kind"},
     },
     "distil": {
-        "model": {"architecture": {"type": "transformer", "num_hidden_layers": 1, "vocab_size": 307, **SMALL}},
+        "model": {"architecture": {"type": "transformer", "num_hidden_layers": 1, "vocab_size": 307, **SIZES}},
         "data": {"tokenizer": "llama", "max_length": 64}, "quantize": {"bits": 8, "granularity": "per_group", "group_size": 16},
         "distillation": {"teacher": {"source": "llama"}, "temperature": 2.0, "alpha": 0.5},
         "training": {"max_steps": 2, "curriculum": [{"data": "chat.jsonl", "until_step": 1}, {"data": "chat.jsonl"}]},
@@ -66,7 +66,14 @@ def _models():
         model.tokenizer = tiny_tokenizer()
         en.export.save_model(model, kind)
     for name, seed in ("llama", 0), ("shards", 1):
-        en.export.save_model(tiny_model(seed, **SMALL, rope_parameters=YARN), name, "bf16")
+        en.export.save_model(
+            tiny_model(seed, **SIZES, head_dim=8, rope_parameters=YARN | {"beta_fast": 32.0}), name, "bf16"
+        )
+    for name in "llama", "qwen3", "gemma3_text", "gpt2", "bert":  # a key must be there to be damaged
+        config, settings = Path(name, "config.json"), en.load_model(name).settings.model_dump(mode="json")
+        usual = {"eos_token_id": 1, "pad_token_id": 0} | {"id2label": {"0": "a", "1": "b"}} | settings
+        usual.pop("rope_parameters" if name == "gemma3_text" else "", None)
+        config.write_text(json.dumps(usual | json.loads(config.read_text())))
     tensors = {name: promise(tensor) for name, tensor in read_weights(Path("shards")).items()}
     write_weights(Path("shards"), tensors, 40_000)
     Path("shards/model.safetensors").unlink()
@@ -116,7 +123,7 @@ def _data():
 
 class _Stop(en.training.Callback):
     def on_step(self, trainer, record):
-        if trainer.step == 2:
+        if trainer.step == 3:
             raise KeyboardInterrupt
 
 

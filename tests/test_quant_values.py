@@ -1,5 +1,7 @@
 """The numbers that the formats give, beside some recorded from ggml and bitsandbytes, and how ranges are chosen."""
 
+import zlib
+
 import gguf
 import numpy as np
 import pytest
@@ -179,3 +181,45 @@ def test_affine_inputs_are_summed_up_over_batches(method, expected):
         inputs.observe(size * np.array([[channels, channels / 2]]))
     assert inputs.sizes == pytest.approx(expected * abs(channels))
     assert inputs.columns() == pytest.approx([2, 2**0.5, 1, 0.5, 0.125])
+
+
+def awkward():
+    """Rows on which each choice of an encoder shows: heavy tails, offsets, zeros, ties, and very large and small sizes."""
+    rng, sizes = np.random.default_rng(0), [[1], [1e-2], [1e-4], [1e-6], [30], [1e3]]
+    rows = [
+        *rng.standard_t(3, (6, 4352)) * sizes,
+        *rng.normal([[2], [-2], [30]], 1, (3, 4352)),
+        *rng.integers(-4, 5, (2, 4352)),
+    ]
+    sparse = rng.normal(size=4352) * (rng.random(4352) < 0.03)
+    uneven = rng.normal(size=4352) * np.repeat(10 ** rng.uniform(-3, 0, 272), 16)
+    return np.float32(
+        [*rows, sparse, uneven, abs(uneven), np.zeros(4352), np.repeat(rng.normal(size=136), 32)]
+    )
+
+
+# These are our own bytes, and say nothing of quality. Renew one only for a change that the tests beside ggml accept.
+CHECKSUMS = {'q4_0': 134135076, 'q4_1': 3133265660, 'q5_0': 3103043908, 'q5_1': 1060726742, 'q8_0': 2333612977, 'q4_k': 1606720885, 'q5_k': 2075972273, 'q6_k': 376494187, 'nf4': 4130343687, 'nf4_single': 1109013811, 'int2': 3328499293, 'uint4': 3694985115, 'int8_channel': 1299884238}  # fmt: skip
+
+
+@pytest.mark.parametrize("type", CHECKSUMS)
+def test_a_model_quantizes_to_the_same_bytes_on_every_machine(type):
+    assert zlib.crc32(quantize(awkward(), type).data) == CHECKSUMS[type]
+
+
+@pytest.mark.parametrize("type", ["q4_0", "q5_1", "q8_0", "q4_k", "q6_k", "nf4", "int4"])
+@pytest.mark.parametrize("at", [0, 255, 4095, 4096, -1])
+def test_a_nan_is_found_wherever_it_is(type, at):
+    (x := normal(2, 4352))[1, at] = np.nan
+    with pytest.raises(en.InputError, match="cannot hold"):
+        quantize(x, type)
+
+
+@pytest.mark.parametrize(
+    "type, largest", [("q4_0", 8), ("q5_0", 16), ("q4_1", 1), ("q8_0", 127), ("q4_k", 16), ("q6_k", 3000)]
+)
+def test_the_largest_value_that_a_type_holds(type, largest):
+    x = np.linspace(-1, 1, 256) * largest * 65504
+    assert_close(quantize(0.999 * x, type).dequantize(), x, 0.15)
+    with pytest.raises(en.InputError, match="cannot hold"):
+        quantize(x, type)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import entrenar as en
-from entrenar import InputError, Tensor, nn, optim
+from entrenar import InputError, Tensor, kernels, nn, optim
 from entrenar.autograd import fused, mixed_precision
 from entrenar.autograd.random import keyed, mix, narrowed
 from entrenar.kernels import encode
@@ -260,3 +260,22 @@ def test_fused_operations_give_no_gradient_to_what_is_frozen():
     assert weight.grad is None
     assert_close(x.grad[0], weight.data.sum(0))
     assert_close(trained.grad[0], x.data.sum(0))
+
+
+def test_a_tensor_copies_its_array_only_if_it_trains():
+    array = np.ones(2, np.float32)
+    assert Tensor(array).numpy() is array and not np.shares_memory(
+        Tensor(array, requires_grad=True).numpy(), array
+    )
+
+
+def test_dropout_draws_the_masks_that_a_checkpoint_was_made_with():
+    """Each column is hashed with the row's key, by MurmurHash3's finalizer."""
+    keys = mix(np.arange(3))
+    h = keys.astype(np.uint32)[:, None] + np.arange(500, dtype=np.uint32) * np.uint32(0x9E3779B9)
+    h = (h ^ h >> 16) * np.uint32(0x85EBCA6B)
+    h = (h ^ h >> 13 ^ (keys >> 32).astype(np.uint32)[:, None]) * np.uint32(0xC2B2AE35)
+    for dtype in np.float32, np.float64:
+        assert_close(
+            kernels.dropout(np.ones((3, 50, 10), dtype), keys, 0.25).reshape(3, -1), (h >= 2**30) / 0.75
+        )
