@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['Array', 'Floats', 'OutFloats', 'Rows', 'OutRows', 'View', 'OutView', 'OutLine', 'Ints', 'Bytes', 'SIMD', 'WIDTH',
-           'argument_types', 'instruction_set', 'cache_folder', 'Kernel', 'kernel', 'helper', 'rows']
+           'FEATURES', 'argument_types', 'instruction_set', 'cache_folder', 'Kernel', 'kernel', 'helper', 'named',
+           'rows']
 
 # %% ../../nbs/01_kernels/00_compiler.ipynb #3ef079b1
 import functools
@@ -56,6 +57,7 @@ def instruction_set(triple: str, features: str) -> tuple[str, int]:
 
 _TARGET = registry.cpu_target.target_context.codegen().magic_tuple()
 SIMD, WIDTH = instruction_set(llvmlite.binding.get_process_triple(), _TARGET[2])
+FEATURES = {flag[1:] for flag in _TARGET[2].split(",") if flag.startswith("+")}
 
 # %% ../../nbs/01_kernels/00_compiler.ipynb #d1d9485e
 @functools.cache
@@ -133,6 +135,12 @@ def kernel(function: Callable[..., Any]) -> Kernel:
 def helper(function: Callable[..., Any]) -> Kernel:
     "Compile `function` to be called from other kernels only. It is cached as a part of them."
     return Kernel(function, argument_types(function), no_cpython_wrapper=True)
+
+
+def named(function: Any, name: str) -> Any:
+    "Give one of several functions made from the same source its own name, in the machine code and in the cache."
+    function.__name__ = function.__qualname__ = f"{function.__name__}_{name}"
+    return function
 
 # %% ../../nbs/01_kernels/00_compiler.ipynb #8571c5af
 def rows(array: Array) -> Array:
