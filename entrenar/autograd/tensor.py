@@ -17,7 +17,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from .. import kernels
 from .tape import Node, Recall, Recorded, Rule, array_of, is_grad_enabled
 from ..base.spans import active, lap_forward
-from ..kernels import Array, as_array, beside, device_of
+from ..kernels import Array, add, as_array, beside, device_of
 
 # %% ../../nbs/02_gradients/01_tensor.ipynb #8a49d020
 Dims = int | Sequence[int] | None
@@ -69,7 +69,7 @@ def _pair(a: Any, b: Any) -> tuple["Tensor", "Tensor"]:
 
 # %% ../../nbs/02_gradients/01_tensor.ipynb #645a7758
 def _add(a: "Tensor", b: "Tensor") -> "Tensor":
-    return record(a.data + b.data, (a, b), lambda g: (g, g))
+    return record(add(a.data, b.data), (a, b), lambda g: (g, g))
 
 
 def _subtract(a: "Tensor", b: "Tensor") -> "Tensor":

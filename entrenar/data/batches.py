@@ -63,6 +63,12 @@ class TokenBatch:
     keys: Array
     rows: Array
 
+    @property
+    def prefix(self) -> int:
+        "How many tokens all the rows begin with. Each row's last is left out."
+        starts = self.inputs[self.offsets[:-1, None] + np.arange(max(0, np.diff(self.offsets).min() - 1))]
+        return int((starts == starts[0]).all(0).cumprod().sum())
+
     @classmethod
     def pack(cls, examples: Sequence[tuple[Array, Array]], rows: Any = None) -> "TokenBatch":
         "Pack examples, each its ids and which of them are trained. `rows` numbers them, for dropout."

@@ -72,6 +72,7 @@ class Loader:
     token_budget: int = 512
     rows: Array | None = None
     stages: Sequence[Stage] = ()
+    _shares_prefixes = False  # a trainer sets it, if its model computes a shared prefix once
 
     def __post_init__(self) -> None:
         if min(self.batch_size, self.accumulation_steps, self.token_budget) < 1:
@@ -115,7 +116,12 @@ class Loader:
                 self.dataset.batch(rows[i : i + self.batch_size])
                 for i in range(0, len(rows), self.batch_size)
             ]
-        return [self.dataset.batch(rows[group]) for group in deal(lengths, self.token_budget)]
+        prefix = getattr(self.dataset.batch(rows), "prefix", 0) if self._shares_prefixes and len(rows) else 0
+        costs = (
+            lengths - prefix + prefix // 6
+        )  # each row still has its own copy of the prefix's keys and values
+        budget = max(self.token_budget - prefix, min(prefix, self.token_budget))
+        return [self.dataset.batch(rows[group]) for group in deal(costs, budget)]
 
     def counted(self, doing: str) -> Iterator[Batch]:
         "The first epoch's micro-batches, with progress if they take long."

@@ -26,7 +26,8 @@ from .conversion import Conversion, base_of, merged, plain_tensors
 from ..kernels import Array, Stored
 from ..lora.adapt import lora_layers
 from ..lora.layer import LoraEmbedding
-from ..models.causal import CausalLM, Layout
+from ..models.causal import CausalLM
+from ..models.layout import Layout
 from ..models.weights import SavedWeights
 from ..quant.layers import inner_layers, rerouted
 

@@ -17,10 +17,12 @@ from .devices import (
     to_host,
     token_budget,
 )
-from .products import Tuning, tuning, use_blas
+from .head import frozen_head, has_slabs
+from .products import Tuning, automatic_arithmetic, tuning, use_blas
 from .scatter import zeros
 from .stored import BYTES_PER_VALUE, Stored
 from .threads import get_num_threads, set_num_threads
+from .updates import add
 
 activate = dispatched(rowwise.activate)
 activate_backward = dispatched(rowwise.activate_backward)
@@ -50,15 +52,19 @@ __all__ = [
     "Array",
     "Stored",
     "Tuning",
+    "add",
     "appetite",
     "as_array",
+    "automatic_arithmetic",
     "beside",
     "cache_folder",
     "choose_device",
     "device_of",
     "get_num_threads",
+    "frozen_head",
     "glance",
     "gpu",
+    "has_slabs",
     "precision",
     "set_num_threads",
     "to_device",

@@ -184,6 +184,8 @@ def _carry_out(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Call
                 **log.summary
             )
         )
+        if trainer.mixed_precision == "auto":
+            say(f"Mixed precision: {kernels.automatic_arithmetic(model.device)}.")
         results = (_cross_validate(job, folds, log) if folds else {}) | _fit(job, trainer, log, callbacks)
         if "test" in job.rows:
             scores = evaluate(model, held_out(trainer.loader, job.rows["test"]), metrics_for(m))

@@ -379,12 +379,14 @@ class Gradient(Section):
 
 
 class MixedPrecision(Switch):
-    "Hold saved activations, and the gradients between operations, in 16 bits. Weights and arithmetic stay float32."
+    "Spend less memory, and with `auto` less time, at a small cost in exactness. Weights stay float32."
 
-    dtype: Annotated[Literal["bfloat16", "float16"], aliases(bf16="bfloat16", fp16="float16")] = "bfloat16"
-    "bfloat16 has float32's range. float16 has more digits, and needs a loss scale."
+    dtype: Annotated[Literal["auto", "bfloat16", "float16"], aliases(bf16="bfloat16", fp16="float16")] = (
+        "bfloat16"
+    )
+    "`auto` is the fastest arithmetic on this machine that keeps the loss: integer products on most CPUs. The others hold saved activations, and the gradients between operations, in that type. float16 needs a loss scale."
     loss_scale: Annotated[Literal["dynamic", "static"] | Positive, Name] | None = None
-    "`static` is 65536. By default, `dynamic` for float16 and 1 for bfloat16."
+    "`static` is 65536. By default, `dynamic` for float16 and otherwise 1."
 
 
 class Checkpoint(Section):

@@ -15,7 +15,8 @@ from .. import nn
 from ..autograd import Tensor, fused
 from ..base.errors import InputError
 from ..kernels import Array, beside
-from .causal import CausalLM, Layout
+from .causal import CausalLM
+from .layout import Block, Layout
 from .network import ACTIVATIONS, Settings
 from .rope import Rope
 from .weights import NewWeights, Weights, embedding, linear, lm_head
@@ -108,7 +109,8 @@ class Attention(nn.Module):
             x if norm is None else norm(x.reshape(-1, self.head_size)).reshape(x.shape), *angles
         )
 
-    def forward(self, x: Tensor, layout: Layout, angles: Angles) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+        angles = layout.angles[bool(self.window)]
         q, k = (
             self._turned(self.q_proj(x), self.q_norm, angles),
             self._turned(self.k_proj(x), self.k_norm, angles),
@@ -129,15 +131,17 @@ class MLP(nn.Module):
         return self.down_proj(fused.activate(self.activation, self.gate_proj(x), self.up_proj(x)))
 
 
-class Layer(nn.Module):
+class Layer(Block):
     def __init__(self, c: DecoderSettings, weights: Weights, name: str, window: int | None) -> None:
         self.input_layernorm = c.norm(weights, f"{name}.input_layernorm", c.hidden_size)
         self.self_attn = Attention(c, weights, f"{name}.self_attn", window)
         self.post_attention_layernorm = c.norm(weights, f"{name}.post_attention_layernorm", c.hidden_size)
         self.mlp = MLP(c, weights, f"{name}.mlp")
 
-    def forward(self, x: Tensor, layout: Layout, angles: Angles) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), layout, angles)
+    def attend(self, x: Tensor, layout: Layout) -> Tensor:
+        return x + self.self_attn(self.input_layernorm(x), layout)
+
+    def feed(self, x: Tensor) -> Tensor:
         return x + self.mlp(self.post_attention_layernorm(x))
 
 # %% ../../nbs/09_models/04_decoder.ipynb #203cb386
@@ -174,18 +178,8 @@ class Decoder(CausalLM):
         return self.model.embed_tokens(ids)
 
     def hidden(self, ids: Array, layout: Layout) -> Tensor:
-        c, x, sliding = (
-            self.settings,
-            self.embed(ids),
-            [bool(layer.self_attn.window) for layer in self.model.layers],
-        )
-        angles = {
-            kind: tuple(
-                beside(part, x.data)
-                for part in c.rope(kind).angles(layout.positions, c.head_dim, self.max_length)
-            )
-            for kind in set(sliding)
-        }
-        for layer, kind in zip(self.model.layers, sliding):
-            x = layout.note(layer(x, layout, angles[kind]))
-        return self.model.norm(x)
+        c, x, layout.angles = self.settings, self.embed(ids), {}
+        for sliding in {bool(layer.self_attn.window) for layer in self.model.layers}:
+            found = c.rope(sliding).angles(layout.positions, c.head_dim, self.max_length)
+            layout.angles[sliding] = tuple(beside(part, x.data) for part in found)
+        return self.model.norm(layout.through(self.model.layers, x))

@@ -24,7 +24,7 @@ from ..data.features import Column
 from ..data.texts import TextFeatures
 from ..formats.safetensors import Safetensors
 from ..lora import peft
-from .causal import Layout
+from .layout import Layout
 from .network import ACTIVATIONS, Settings
 from .predictor import Predictor
 from .weights import NewWeights, Weights, embedding, layer_norm, linear

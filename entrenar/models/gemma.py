@@ -13,8 +13,8 @@ from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 from .. import nn
 from ..autograd import Tensor, fused
 from ..kernels import Array
-from .causal import Layout
-from .decoder import Angles, Decoder, DecoderSettings, Layer
+from .decoder import Decoder, DecoderSettings, Layer
+from .layout import Layout
 from .rope import Rope
 from .weights import Weights
 
@@ -78,8 +78,10 @@ class _Layer(Layer):
         self.pre_feedforward_layernorm = c.norm(weights, f"{name}.pre_feedforward_layernorm", c.hidden_size)
         self.post_feedforward_layernorm = c.norm(weights, f"{name}.post_feedforward_layernorm", c.hidden_size)
 
-    def forward(self, x: Tensor, layout: Layout, angles: Angles) -> Tensor:
-        x = x + self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), layout, angles))
+    def attend(self, x: Tensor, layout: Layout) -> Tensor:
+        return x + self.post_attention_layernorm(self.self_attn(self.input_layernorm(x), layout))
+
+    def feed(self, x: Tensor) -> Tensor:
         return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
 
 

@@ -17,7 +17,8 @@ from ..autograd import Tensor, fused
 from ..base.errors import InputError
 from ..formats.safetensors import Promise
 from ..kernels import BYTES_PER_VALUE, Array, Stored
-from .causal import CausalLM, Layout
+from .causal import CausalLM
+from .layout import Block, Layout
 from .network import ACTIVATIONS, Settings
 from .weights import NewWeights, Weights, embedding, layer_norm, linear, lm_head
 
@@ -61,7 +62,7 @@ class GPT2Settings(Settings):
             raise InputError(f"{place}: n_head must divide n_embd, into heads of at most 1024.")
 
 
-class _Block(nn.Module):
+class _Block(Block):
     def __init__(self, c: GPT2Settings, weights: Weights, name: str) -> None:
         self.head_size, self.dropout, self.drop = c.head_dim, c.attn_pdrop, nn.Dropout(c.resid_pdrop)
         self.activation = ACTIVATIONS[c.activation_function]
@@ -77,9 +78,11 @@ class _Block(nn.Module):
             c_proj=linear(weights, f"{name}.mlp.c_proj", c.n_inner, c.n_embd, True),
         )
 
-    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+    def attend(self, x: Tensor, layout: Layout) -> Tensor:
         q, k, v = self.attn.c_attn(self.ln_1(x)).reshape(len(x), 3, -1).transpose(0, 1)
-        x = x + self.drop(self.attn.c_proj(layout.attend(self, q, k, v)))
+        return x + self.drop(self.attn.c_proj(layout.attend(self, q, k, v)))
+
+    def feed(self, x: Tensor) -> Tensor:
         return x + self.drop(self.mlp.c_proj(fused.activate(self.activation, self.mlp.c_fc(self.ln_2(x)))))
 
 # %% ../../nbs/09_models/08_gpt2.ipynb #dda9f05f
@@ -117,9 +120,7 @@ class GPT2(CausalLM):
         if layout.positions.max(initial=0) >= self.max_length:
             raise InputError(f"This model takes at most {self.max_length} tokens. Cut the text.")
         x = self.drop(self.transformer.wte(ids) + self.transformer.wpe(layout.positions))
-        for block in self.transformer.h:
-            x = layout.note(block(x, layout))
-        return self.transformer.ln_f(x)
+        return self.transformer.ln_f(layout.through(self.transformer.h, x))
 
     @classmethod
     def from_file(cls, tensors: dict[str, Any]) -> dict[str, Any]:

@@ -160,7 +160,7 @@ class Trainer:
         )
         self.total_steps, self.duration = (steps, math.inf) if duration is None else (math.inf, duration)
         began, self.failure, self._signals = time.monotonic() - self.seconds, None, []
-        self.trained.train()
+        self.loader._shares_prefixes = getattr(self.trained.train(), "shares_prefixes", False)
         try:
             with _noting_signals(self._signals):
                 self.notify("on_start")
