@@ -101,8 +101,9 @@ def test_float16_overflow_skips_and_halves_and_unscales_before_clipping():
         )
 
 
-def peak_of_a_step(rows, **options):
-    trainer = trainer_for(adapted(num_hidden_layers=24), [{"input_ids": list(range(250))}] * rows, **options)
+def peak_of_a_step(rows, alike=False, **options):
+    data = [{"input_ids": [0 if alike else row, *range(1, 250)]} for row in range(rows)]
+    trainer = trainer_for(adapted(num_hidden_layers=24), data, **options)
     trainer.fit(max_steps=1)
     tracemalloc.start()
     trainer.fit(max_steps=2)
@@ -113,8 +114,10 @@ def peak_of_a_step(rows, **options):
 
 def test_memory_falls_with_16_bits_and_does_not_follow_the_batch():
     plain = peak_of_a_step(2)
-    assert peak_of_a_step(8) < 1.1 * plain
-    assert all(peak_of_a_step(2, mixed_precision=dtype) < 0.7 * plain for dtype in ("bfloat16", "float16"))
+    assert peak_of_a_step(8) < 1.1 * plain and peak_of_a_step(32, alike=True) < 1.1 * plain
+    assert all(
+        peak_of_a_step(2, mixed_precision=dtype) < 0.7 * plain for dtype in ("bfloat16", "float16", "auto")
+    )
 
 
 def test_early_stopping_counts_validations_without_gain():

@@ -118,7 +118,7 @@ class Loader:
             ]
         prefix = getattr(self.dataset.batch(rows), "prefix", 0) if self._shares_prefixes and len(rows) else 0
         costs = (
-            lengths - prefix + prefix // 6
+            lengths - prefix + prefix // 4
         )  # each row still has its own copy of the prefix's keys and values
         budget = max(self.token_budget - prefix, min(prefix, self.token_budget))
         return [self.dataset.batch(rows[group]) for group in deal(costs, budget)]

@@ -104,7 +104,7 @@ def _in_blocks(
 ) -> None:
     (m, k), n, thin = a.shape, out.shape[1], Stored.of(plus[1])
     if (
-        n > 128 and a.flags.f_contiguous and not a.flags.c_contiguous
+        n > 128 and m > 32 and a.flags.f_contiguous and not a.flags.c_contiguous
     ):  # many panels would each stride through it
         _turn(-(-m // 16), a.T, a := np.empty((m, k), np.float32), grain=4)
     blocks, cut = _cut(m, k, n, bits, tuning.width, tuning.depth, get_num_threads())
