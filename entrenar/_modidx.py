@@ -150,6 +150,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'entrenar.autograd.tape._apply': ('02_gradients/tape.html#_apply', 'entrenar/autograd/tape.py'),
                                         'entrenar.autograd.tape._fit': ('02_gradients/tape.html#_fit', 'entrenar/autograd/tape.py'),
                                         'entrenar.autograd.tape._is_own': ('02_gradients/tape.html#_is_own', 'entrenar/autograd/tape.py'),
+                                        'entrenar.autograd.tape._joined': ('02_gradients/tape.html#_joined', 'entrenar/autograd/tape.py'),
                                         'entrenar.autograd.tape._leaf': ('02_gradients/tape.html#_leaf', 'entrenar/autograd/tape.py'),
                                         'entrenar.autograd.tape._shielded': ( '02_gradients/tape.html#_shielded',
                                                                               'entrenar/autograd/tape.py'),

@@ -97,7 +97,7 @@ def test_every_instruction_compiles_for_its_own_cpu(instruction):
 @pytest.mark.parametrize("lora", [["lora.rank=3"], ["lora.quantize_base=true"], ["lora.enabled=false"]])
 def test_auto_follows_float32(job, lora, capsys):
     en.export.save_model(tiny_model(hidden_size=64, intermediate_size=128), "base")
-    common = ["model.source=base", "training.epochs=2", *lora]
+    common = ["model.source=base", "training.epochs=2", "optimizer.lr=1e-3", *lora]
     exact, quick = (
         en.train(job, [*common, f"output.dir={name}", *more]).history
         for name, more in [("exact", []), ("quick", ["training.mixed_precision.dtype=auto"])]
@@ -105,6 +105,7 @@ def test_auto_follows_float32(job, lora, capsys):
     assert kernels.automatic_arithmetic("cpu") in capsys.readouterr().err
     assert not np.array_equal(quick.grad_norm.dropna(), exact.grad_norm.dropna())
     np.testing.assert_allclose(quick.loss.dropna(), exact.loss.dropna(), rtol=0.005)
+    np.testing.assert_allclose(quick.grad_norm.dropna(), exact.grad_norm.dropna(), rtol=0.05)
 
 
 def test_auto_says_what_it_uses(monkeypatch):

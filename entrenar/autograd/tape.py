@@ -108,6 +108,10 @@ def _shielded(part: Array, others: Sequence[Any]) -> Array:
     return part.view() if sum(part is other for other in others) > 1 else part
 
 
+def _joined(earlier: Recall | None, part: Array) -> Recall:
+    return hold(part if earlier is None else add(earlier(), part), gradient=True)
+
+
 def backpropagate(root: Node, gradient: Array, retain: bool = False) -> None:
     "Send `gradient` from `root` down to the leaves."
     queue: list[tuple[int, Node]] = []
@@ -116,11 +120,10 @@ def backpropagate(root: Node, gradient: Array, retain: bool = False) -> None:
     def send(node: Node, part: Array, others: Sequence[Any]) -> None:
         if not node.inputs and node.rule:
             node.rule(_shielded(part, others))
-        elif node in gradients:
-            gradients[node] = hold(add(gradients[node](), part), gradient=True)
-        else:
-            gradients[node] = hold(part, gradient=True)
+            return
+        if node not in gradients:
             heapq.heappush(queue, (-node.number, node))
+        gradients[node] = _joined(gradients.get(node), part)
 
     send(root, _fit(gradient, root).view(), ())
     while queue:
