@@ -76,7 +76,7 @@ PRECISIONS = {"auto": ("bfloat16", "float32")} | {name: (name, name) for name in
 
 
 def mixed_precision(dtype: str) -> AbstractContextManager[None]:
-    "In this block, hold activations and their gradients as `bfloat16` or `float16`. `auto` takes the fastest arithmetic that keeps the loss."
+    "In this block, hold activations and their gradients as `bfloat16` or `float16`. `auto` also takes faster arithmetic."
     if dtype not in PRECISIONS:
         raise ValueError(f"Activations cannot be held as {dtype!r}. Choose from: {', '.join(PRECISIONS)}.")
     return setting(precision, dtype)
@@ -108,30 +108,33 @@ def _shielded(part: Array, others: Sequence[Any]) -> Array:
     return part.view() if sum(part is other for other in others) > 1 else part
 
 
-def _joined(earlier: Recall | None, part: Array) -> Recall:
-    return hold(part if earlier is None else add(earlier(), part), gradient=True)
+class _Pending:
+    "The gradients that are on their way down, and the order in which their nodes are due."
+
+    def __init__(self) -> None:
+        self.queue: list[tuple[int, Node]] = []
+        self.gradients: dict[Node, Recall] = {}
+
+    def send(self, node: Node, part: Array, others: Sequence[Any]) -> None:
+        if not node.inputs and node.rule:
+            node.rule(_shielded(part, others))
+        elif node in self.gradients:
+            self.gradients[node] = hold(add(self.gradients[node](), part), gradient=True)
+        else:
+            self.gradients[node] = hold(part, gradient=True)
+            heapq.heappush(self.queue, (-node.number, node))
 
 
 def backpropagate(root: Node, gradient: Array, retain: bool = False) -> None:
     "Send `gradient` from `root` down to the leaves."
-    queue: list[tuple[int, Node]] = []
-    gradients: dict[Node, Recall] = {}
-
-    def send(node: Node, part: Array, others: Sequence[Any]) -> None:
-        if not node.inputs and node.rule:
-            node.rule(_shielded(part, others))
-            return
-        if node not in gradients:
-            heapq.heappush(queue, (-node.number, node))
-        gradients[node] = _joined(gradients.get(node), part)
-
-    send(root, _fit(gradient, root).view(), ())
-    while queue:
-        _, node = heapq.heappop(queue)
-        parts = _apply(node, given := gradients.pop(node)())
+    pending = _Pending()
+    pending.send(root, _fit(gradient, root).view(), ())
+    while pending.queue:
+        _, node = heapq.heappop(pending.queue)
+        parts = _apply(node, given := pending.gradients.pop(node)())
         for source, part in zip(node.inputs, parts):
             if source is not None and part is not None:
-                send(source, _fit(part, source), (given, *parts))
+                pending.send(source, _fit(part, source), (given, *parts))
         if node.name:
             spans.lap_backward(node.name)
         if not retain:

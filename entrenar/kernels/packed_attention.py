@@ -43,7 +43,7 @@ def _hide(row: OutLine, start: int, stop: int) -> None:
     row[max(0, stop) :] = -np.inf
 
 # %% ../../nbs/01_kernels/08_attention.ipynb #dbaa9dec
-KEYS, QUERIES, LARGEST_HEAD = 288, 72, 1024
+KEYS, QUERIES, LARGEST_HEAD = 288, 48, 1024
 
 
 @helper

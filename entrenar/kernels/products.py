@@ -179,7 +179,7 @@ def matmul(
     a: Array, b: Array | Stored, transposed: bool = False, scale: float = 1.0, add_to: Array | None = None,
     bits: int = 32, plus: Plus | None = None,
 ) -> Array:  # fmt: skip
-    "`scale * a @ b`, or `scale * a @ b.T`, added to `add_to` if that is given. The product of the pair `plus`, transposed alike, is added too."
+    "`scale * a @ b`, or `scale * a @ b.T`, added to any `add_to`. The product of the pair `plus`, transposed alike, is added too."
     a, b, add = np.asarray(a, np.float32), Stored.of(b), add_to is not None
     out = np.empty((len(a), b.shape[not transposed]), np.float32) if add_to is None else add_to
     _check(a, b.shape, transposed, out)

@@ -379,12 +379,12 @@ class Gradient(Section):
 
 
 class MixedPrecision(Switch):
-    "Spend less memory, and with `auto` less time, at a small cost in exactness. Weights stay float32."
+    "Spend less memory, and with `auto` less time, at a small cost in exactness. Weights stay float32. float16 needs a loss scale."
 
     dtype: Annotated[Literal["auto", "bfloat16", "float16"], aliases(bf16="bfloat16", fp16="float16")] = (
         "bfloat16"
     )
-    "`auto` is the fastest arithmetic on this machine that keeps the loss: integer products on most CPUs. The others hold saved activations, and the gradients between operations, in that type. float16 needs a loss scale."
+    "`auto` is the fastest arithmetic here that keeps the loss. The others are for holding activations and their gradients."
     loss_scale: Annotated[Literal["dynamic", "static"] | Positive, Name] | None = None
     "`static` is 65536. By default, `dynamic` for float16 and otherwise 1."
 
