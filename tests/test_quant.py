@@ -10,11 +10,12 @@ import pytest
 
 import entrenar as en
 from entrenar import kernels
-from entrenar.quant.arrays import BLOCK_TYPES
+from entrenar.base.types import BLOCK_TYPES
 from entrenar.quant.layers import inner_layers
 from support import assert_close
 from wide import adapted, wide_model
 
+pytestmark = pytest.mark.usefixtures("several_threads")
 IDS = [[5, 260, 7, 281, 99, 270]]
 OWN = ["nf4", "nf4_single", "int2_g8", "uint4_g48", "int8_channel", "uint8_tensor"]
 
@@ -47,7 +48,7 @@ def test_blocks_agree_with_the_gguf_package(type):
 
 
 @pytest.mark.parametrize(
-    ("type", "width"), [*((t, 1024) for t in BLOCK_TYPES + OWN), *((t, 803) for t in OWN)]
+    ("type", "width"), [*((t, 1024) for t in [*BLOCK_TYPES, *OWN]), *((t, 803) for t in OWN)]
 )
 def test_products_read_every_format(type, width):
     weight = kernels.encode(normal(101, width), type)

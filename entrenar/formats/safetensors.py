@@ -18,7 +18,7 @@ import numpy as np
 from ..base.errors import InputError, brief
 from ..base.files import PathLike, atomic, write_behind
 from ..base.spans import file_span
-from ..kernels import BYTES_PER_VALUE, Array, Stored
+from ..kernels import BYTES_PER_VALUE, Array, Stored, to_host
 
 # %% ../../nbs/06_formats/00_safetensors.ipynb #3f8f7105
 _FORMATS = {"F32": "float32", "BF16": "bfloat16", "F16": "float16", "F64": "float64", "BOOL": "bool"}
@@ -80,16 +80,14 @@ class Safetensors(Mapping[str, Array | Stored]):
             else data.view(format).reshape(shape)
         )
 
+    def __repr__(self) -> str:
+        return f"Safetensors({str(self.path)!r}, {len(self)} tensors: {brief(list(self), 300)})"
+
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
 
     def __len__(self) -> int:
         return len(self._entries)
-
-    def release(self) -> None:
-        "Stop counting the pages read so far as our memory. The views stay valid."
-        if hasattr(mmap, "MADV_DONTNEED"):
-            self._map.madvise(mmap.MADV_DONTNEED)
 
 
 def values_of(tensor: Array | Stored) -> Array:
@@ -123,7 +121,7 @@ def _bytes(name: str, promised: Promise) -> Iterator[memoryview]:
         if format != promised.format or (piece is made and shape != promised.shape):
             raise ValueError(f"{name} was promised as {promised[:2]} and made as {format, shape}.")
         count += math.prod(shape)
-        yield np.ascontiguousarray(piece.data if isinstance(piece, Stored) else piece).data
+        yield np.ascontiguousarray(to_host(piece.data if isinstance(piece, Stored) else piece)).data
     if count != math.prod(promised.shape):
         raise ValueError(f"{name} was promised as {promised[:2]} and made with {count} values.")
 
