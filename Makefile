@@ -6,7 +6,7 @@ PEERS := .venv-peers/bin
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test test-peers bench lab text sync notebooks guides lint gates check-export docs
+.PHONY: help demo test test-peers bench golden lab text sync notebooks guides lint gates check-export docs
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
@@ -29,6 +29,9 @@ bench: .venv-peers/.with-peers .tools/llama ## Time us beside the peers, against
 	$(PEERS)/python benchmarks/merge.py
 	$(if $(BANKING77),$(PEERS)/python benchmarks/classify.py $(BANKING77))
 	$(if $(GSM8K),$(PEERS)/python benchmarks/distill.py $(GSM8K))
+
+golden: .venv/.with-dev ## Record the tests' reference run as the golden one, after a change that is meant
+	RECORD_GOLDEN=1 $(BIN)/pytest -q tests/test_budgets.py -k reference_run
 
 lab: .venv/.with-dev .venv/.with-lab ## Open the notebooks in Jupyter
 	$(BIN)/jupyter lab nbs

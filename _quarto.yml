@@ -36,6 +36,7 @@ website:
       - {section: Merging, contents: 12_merge/*}
       - {section: Distillation, contents: 13_distill/*}
       - {section: Monitoring, contents: 14_monitor/*}
+      - {section: Efficiency, contents: 15_efficiency/*}
       - {section: Training, contents: 17_training/*}
       - {section: The manifest, contents: 18_manifest/*}
       - {section: The command line, contents: 19_cli/*}

@@ -98,7 +98,9 @@ CASES = {
         model.architecture.rms_norm_eps=0.1; model.architecture.rope_theta=5""",
 }
 # These have one value that runs here, depend on the clock, or belong to a feature with tests of its own.
-ELSEWHERE = r"entrenar|model\.device|training\.(duration|deterministic|benchmark)"
+ELSEWHERE = (
+    r"monitoring\.(cost\..*|budgets)|entrenar|model\.device|training\.(duration|deterministic|benchmark)"
+)
 
 
 def settings_in(text):

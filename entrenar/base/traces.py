@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TRACE_VERSION', 'LARGEST_FILE', 'LARGEST_TOTAL', 'MOST_SPANS', 'Span', 'Trace', 'merged', 'write_trace',
-           'write_merged', 'tracing', 'read_trace', 'trace_files', 'read_traces']
+           'write_merged', 'tracing', 'read_trace', 'trace_files', 'read_traces', 'carry_on']
 
 # %% ../../nbs/00_base/04_traces.ipynb #4842858e
 import itertools
@@ -22,6 +22,7 @@ from pydantic import BaseModel, Field
 
 from .errors import InputError
 from .files import PathLike, parse_settings, read_json, write_text
+from .memory import peak_memory
 from .spans import CLOCK_VARIABLE, Clock, Totals, Tracer, active, using
 
 # %% ../../nbs/00_base/04_traces.ipynb #75f0c746
@@ -53,6 +54,7 @@ class Trace:
     @classmethod
     def of(cls, tracer: Tracer, clocked: bool = True) -> "Trace":
         "What a tracer has kept."
+        tracer.totals.rss_bytes = max(tracer.totals.rss_bytes or 0, peak_memory())
         steps = {id(spans): (number, spans) for number, spans in (*tracer.sample, *tracer.extremes.values())}
         spans = [
             Span(name, kind, start - tracer.origin, end - tracer.origin, clock * clocked, number)
@@ -124,7 +126,7 @@ def _text(events: list[dict[str, Any]], **about: Any) -> str:
     )
 
 
-def write_trace(folder: Path, trace: Trace, compress_above: float | None = None) -> Path:
+def write_trace(folder: Path, trace: Trace, compress_above: float | None = None, file: str = "") -> None:
     "Write one process's file, run-length encoded if it would have more bytes than `compress_above`."
     about = {name: value for name, value in vars(trace).items() if name != "spans"} | {
         "totals": asdict(trace.totals)
@@ -133,8 +135,9 @@ def write_trace(folder: Path, trace: Trace, compress_above: float | None = None)
     text = _text([label, *(_event([span]) for span in trace.spans)], **about)
     if compress_above is not None and len(text) > compress_above:
         text = _text([label, *map(_event, _runs(trace.spans))], **about, compression="rle")
-    write_text(path := folder / ("trace.json" if name in ("main", "rank-0") else f"trace.{name}.json"), text)
-    return path
+    write_text(
+        folder / (file or ("trace.json" if name in ("main", "rank-0") else f"trace.{name}.json")), text
+    )
 
 
 def write_merged(path: PathLike, traces: Sequence[Trace]) -> None:
@@ -257,3 +260,18 @@ def read_traces(folder: PathLike) -> list[Trace]:
     if len({trace.process for trace in traces}) < len(traces):
         raise InputError(f"Two traces in {folder} name the same process. Remove the copy.")
     return traces
+
+# %% ../../nbs/00_base/04_traces.ipynb #7d697ea5
+def carry_on(tracer: Tracer) -> None:
+    "Take over the extremes of the trace that is in the tracer's folder, if one can be read."
+    with suppress(InputError, OSError):
+        old = read_trace(tracer.folder / "trace.json")
+        for name in (
+            "slowest_step",
+            "critical_path_ns",
+            "busiest_step",
+            "most_spans",
+            "rss_bytes",
+            "allocated_bytes",
+        ):
+            setattr(tracer.totals, name, getattr(old.totals, name))

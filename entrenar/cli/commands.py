@@ -105,8 +105,13 @@ def validate(manifest: ManifestFile, overrides: Overrides = None) -> None:
     """
     from entrenar.manifest.reading import anchored, load_manifest, missing_files
 
-    for line in missing_files(anchored(load_manifest(manifest, overrides or ()), manifest)):
+    m = anchored(load_manifest(manifest, overrides or ()), manifest)
+    for line in missing_files(m):
         say(f"Warning: {line}")
+    if m.monitoring.budgets and Path(m.monitoring.budgets).is_file():
+        from entrenar.efficiency.budgets import read_budgets
+
+        read_budgets(m.monitoring.budgets)
     print(printable(f"{manifest} is valid."))
 
 

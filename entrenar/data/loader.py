@@ -103,6 +103,12 @@ class Loader:
         order = self._order(len(self._rows), self.seed, epoch)[: self._used]
         return self._rows[order[index * self._window :][: self._window]]
 
+    def rows_in(self, steps: int) -> int:
+        "How many rows the first `steps` steps take."
+        staged = int(min(steps, self.stages[-1].until_step if self.stages else 0))
+        epochs, rest = divmod(steps - staged, len(self))
+        return (staged + rest) * self._window + epochs * self._used
+
     def _draw(self, number: int, draw: int) -> int:
         source, had = _source(draw, self.stages[number].weights)
         rows = self.stages[number].rows[source]

@@ -124,7 +124,7 @@ class Ci(_Table):
 class Budgets(_Table):
     "A whole budgets file."
 
-    assertion: list[Assertion] = Field([], max_length=1000)
+    assertion: list[Assertion] = Field(default_factory=list, max_length=1000)
     semantic_equivalence: Equivalence | None = None
     lamport_clock: Lamport | None = None
     compression: Compression | None = None

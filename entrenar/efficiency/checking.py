@@ -171,14 +171,14 @@ def hold(
 
 
 def check(
-    run: PathLike, budgets: PathLike, *, record_golden: bool = False, force: bool = False
+    run: PathLike, budgets: PathLike | None, *, record_golden: bool = False, force: bool = False
 ) -> CheckReport:
     "Hold a run to a budgets file. With `record_golden`, first store the run as the one that others are compared with."
-    settings, folder = read_budgets(budgets), Path(run)
+    settings, folder = Budgets() if budgets is None else read_budgets(budgets), Path(run)
     if record_golden:
         if settings.semantic_equivalence is None:
             raise InputError(
-                f"{budgets} does not say where a golden trace goes. Add [semantic_equivalence] with a baseline_dir."
+                "The budgets do not say where a golden trace goes. Add [semantic_equivalence] with a baseline_dir."
             )
         place = Path(settings.semantic_equivalence.baseline_dir)
         golden.record_golden(folder, read_traces(folder), place, settings.compress_above, force)

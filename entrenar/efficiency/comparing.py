@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..base.errors import InputError, clock, near, suggest
+from ..base.errors import InputError, clock, near, printable, suggest
 from ..base.files import PathLike
 from .benchmark import CostPerformanceBenchmark, aligned, dollars, joules, row_of
 from .devices import ModelParadigm, device_from
@@ -92,7 +92,18 @@ class Comparison(CostPerformanceBenchmark):
 
         return pandas.DataFrame(self.rows())
 
-    def table(self) -> str:
+    def _notes(self) -> list[str]:
+        costs = [summary["cost"] for summary in self.summaries.values()]
+        assumed = sorted(
+            {dollars(cost["rate_per_hour_usd"]) for cost in costs if cost.get("rate_source") == "assumed"}
+        )
+        notes = [f"* On the Pareto frontier of quality, cost and energy. Quality is {self.quality}."]
+        notes += [
+            f"A rate of {' or '.join(assumed)} an hour is assumed. Set monitoring.cost.rate_per_hour_usd."
+        ] * bool(assumed)
+        return notes + [f"Warning: {warning}" for warning in self.warnings]
+
+    def __repr__(self) -> str:
         "The runs from the best quality down, with a star on the frontier."
         lines = [["", "run", "paradigm", self.metric, "quality", "time", "memory", "cost", "energy"]]
         for row, entry in sorted(zip(self.rows(), self), key=lambda pair: -pair[1].quality_score):
@@ -101,7 +112,7 @@ class Comparison(CostPerformanceBenchmark):
                 clock(entry.cost.device_hours * 3600), f"{row['peak_memory_bytes'] / 1e9:.2f} GB",
                 dollars(entry.cost.total_cost_usd), joules(entry.energy),
             ])  # fmt: skip
-        return aligned(lines, left=3)
+        return printable("\n".join([aligned(lines, left=3), "", *self._notes()]))
 
 
 def _entry(name: str, summary: dict[str, Any], metric: str) -> BenchmarkEntry:

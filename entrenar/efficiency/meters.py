@@ -6,12 +6,11 @@
 __all__ = ['POWERCAP', 'WATTS_PER_CORE', 'WATTS_PER_GPU', 'Rapl', 'EnergyMeter']
 
 # %% ../../nbs/15_efficiency/04_meters.ipynb #2c5055bb
-import os
 import time
 from contextlib import suppress
 from pathlib import Path
 
-from .devices import nvml
+from .devices import nvml, nvml_name
 
 # %% ../../nbs/15_efficiency/04_meters.ipynb #a1567421
 POWERCAP = Path("/sys/class/powercap")
@@ -40,8 +39,7 @@ class Rapl:
 
 # %% ../../nbs/15_efficiency/04_meters.ipynb #b9e292a1
 def _card_joules(index: int) -> float | None:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-    name = "".join(visible[index : index + 1]).strip() or str(index)
+    name = nvml_name(index)
     with nvml() as driver:
         if driver:
             card = (

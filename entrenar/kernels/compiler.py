@@ -25,6 +25,7 @@ from numba.core import caching, registry, types
 from numpy.typing import NDArray
 
 from ..base.errors import say
+from ..base.memory import compiling
 
 # %% ../../nbs/01_kernels/00_compiler.ipynb #d6c7fa4c
 Array = NDArray[Any]
@@ -112,7 +113,8 @@ class Kernel(registry.CPUDispatcher):
     def compiled(self) -> Any:
         "numba's record of the machine code, made or loaded now if need be."
         if not self.overloads:
-            self.compile(self.arguments)
+            with compiling():
+                self.compile(self.arguments)
             self.disable_compile()
         return self.overloads[self.arguments]
 

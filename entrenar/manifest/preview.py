@@ -12,10 +12,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..base.errors import clock, say
+from ..base.memory import peak_memory
 from ..data.tokens import TokenDataset
 from .job import Job, Source, settle
 from ..training import Trainer
-from ..training.folder import peak_memory
 
 # %% ../../nbs/18_manifest/12_preview.ipynb #fe3fddd5
 def _measure(trainer: Trainer, rows: np.ndarray) -> tuple[float, int]:

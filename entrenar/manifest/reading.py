@@ -52,7 +52,7 @@ def _override(values: dict[str, Any], setting: str, earlier: set[Key]) -> Key:
 # %% ../../nbs/18_manifest/04_reading.ipynb #580d7b52
 _UNSUPPORTED = {
     "training.distributed": "distributed training",
-    "monitoring.cost": "cost accounting", "monitoring.budgets": "checking budgets",
+    
 }  # fmt: skip
 
 
@@ -228,6 +228,7 @@ def anchored(manifest: Manifest, source: PathLike | Mapping[str, Any] | Manifest
     paths: list[tuple[Any, str]] = [(m.data, name) for name in ("train", "source", "val", "test")]
     paths += [
         (m.output, "dir"),
+        (m.monitoring, "budgets"),
         (m.lora, "init_from"),
         *((p, "path") for stage in m.training.curriculum for p in stage.data),
     ]
@@ -241,9 +242,9 @@ def anchored(manifest: Manifest, source: PathLike | Mapping[str, Any] | Manifest
 
 
 def missing_files(m: Manifest) -> list[str]:
-    "A line for each data file of an anchored manifest that is not there."
+    "A line for each data or budgets file of an anchored manifest that is not there."
     return [
         f"{key}: there is no file {path}. Check the path."
-        for key, path in data_files(m).items()
-        if not os.path.isfile(path)
+        for key, path in (data_files(m) | {"monitoring.budgets": m.monitoring.budgets}).items()
+        if path and not os.path.isfile(path)
     ]

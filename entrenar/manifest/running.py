@@ -18,12 +18,14 @@ import numpy as np
 from .. import kernels, lora
 from ..base.errors import InputError, say
 from ..base.files import remove, write_json, write_text
-from ..base.traces import tracing
+from ..base.memory import forget_peak_memory
+from ..base.traces import carry_on, tracing
 from ..data.tokens import TokenDataset
 from ..evaluation.held_out import confusion, evaluate
 from ..export import Report, export_model, save_model
 from ..formats.runs import holds_run
 from ..kernels import Array
+from .accounting import budgets_of, enforce, meters_for
 from .job import Job, Source, held_out, model_fingerprint, settle
 from .parts import metrics_for
 from .quantizing import save_quantized
@@ -56,6 +58,7 @@ def _fit(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Callback])
         folder / "checkpoints", **t.checkpoint.model_dump() if t.checkpoint else {"save_last": False}
     )
     trainer.callbacks = [log, *trainer.callbacks, *_watchers(job.m, folder), *callbacks, checkpoints]
+    trainer.callbacks += meters_for(job, folder, fold=folder != Path(str(job.m.output.dir)))
     if not checkpoints.resume(trainer) and (folder / "metrics.jsonl").exists():
         say(f"{folder} has no whole checkpoint, so it starts from the first step.")
     trainer.fit(**job.length(trainer.loader))
@@ -227,7 +230,9 @@ def train(
     "Run a manifest, given as a YAML file or a dictionary. Each of `overrides` is a `KEY=VALUE`, as for `--set`."
     m = settle(manifest, overrides)
     folder = Path(str(m.output.dir))
-    with ExitStack() as stack, tracing(folder) as tracer:
+    budgets = budgets_of(m)
+    forget_peak_memory()
+    with ExitStack() as stack, tracing(folder, **budgets.tracing()) as tracer:
         tracer.saving = False  # until the folder is ours
         if early := (folder / ".lock").exists():
             stack.enter_context(locked(folder))
@@ -260,6 +265,7 @@ def train(
             for old in [] if earlier else outputs_in(folder):
                 remove(old)
             sweep(folder)
+            carry_on(tracer)
             tracer.saving = True
             write_text(folder / "manifest.yaml", m.to_yaml(defaults=True))
             _carry_out(job, trainer, RunLog(folder, about | {"inputs": inputs}), callbacks)
@@ -268,4 +274,5 @@ def train(
             _export_gguf(job, Run(folder))
         finally:
             write_report(Run(folder))
+    enforce(m, budgets)
     return Run(folder)

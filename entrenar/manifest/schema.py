@@ -6,8 +6,8 @@
 __all__ = ['BaseType', 'FileType', 'ColumnType', 'RangeMethod', 'VARIANTS', 'MetricName', 'Metric', 'Mode', 'Architecture',
            'Model', 'Split', 'LoaderSettings', 'Data', 'Lora', 'Qat', 'Calibration', 'Quantize', 'ParamGroup',
            'Optimizer', 'Warmup', 'Scheduler', 'Gradient', 'MixedPrecision', 'Checkpoint', 'EarlyStopping',
-           'CrossValidation', 'Validation', 'Ingredient', 'Stage', 'Training', 'Tracking', 'Alert', 'Monitoring',
-           'Output', 'Manifest']
+           'CrossValidation', 'Validation', 'Ingredient', 'Stage', 'Training', 'Tracking', 'Alert', 'Cost',
+           'Monitoring', 'Output', 'Manifest']
 
 # %% ../../nbs/18_manifest/02_schema.ipynb #90086e90
 from typing import Annotated, Any, Literal
@@ -510,11 +510,23 @@ class Alert(Section):
     "Steps without a fall."
 
 
+class Cost(Section):
+    "Prices for the cost and carbon in `summary.json`."
+
+    rate_per_hour_usd: Annotated[Amount, Field(le=1e9)] | None = None
+    "The price of an hour of all that the run uses. By default an assumed 0.05 for each thread, or 2 for each GPU."
+    carbon_kg_per_kwh: Amount | None = None
+    "The carbon dioxide that your electricity gives off. By default an assumed 0.5."
+
+
 class Monitoring(Section):
     "Watching the run."
 
     tracking: Tracking | None = None
     alerts: Annotated[list[Alert], Several] = []
+    cost: Cost = Field(default_factory=Cost)
+    budgets: Location | None = None
+    "A [budgets file](09_efficiency.ipynb). A run that breaks it is saved, and ends with exit 1."
 
 
 class Output(Section):

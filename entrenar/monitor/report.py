@@ -22,6 +22,10 @@ from .run import Run
 from .snapshot import epoch_table
 
 # %% ../../nbs/14_monitor/03_report.ipynb #c243633d
+_COST = "{total_cost_usd:.3g} USD, at {rate_per_hour_usd:.3g} an hour ({rate_source})"
+_ENERGY = "{joules_total:,.1f} J ({source}: {method})"
+
+
 def scores(metrics: dict[str, Any]) -> str:
     "Metrics in a line."
     return ", ".join(
@@ -52,6 +56,8 @@ def facts(run: Run) -> dict[str, str]:
         },
         "time": "seconds" in summary and clock(summary["seconds"]),
         "peak memory": "peak_memory_bytes" in summary and f"{summary['peak_memory_bytes'] / 1e9:.2f} GB",
+        "cost": "cost" in summary and _COST.format(**summary["cost"]),
+        "energy": "energy" in summary and _ENERGY.format(**summary["energy"]),
         "device": f"{summary['device']} ({summary['simd']}, {summary['threads']} threads)",
     }
     return {name: text for name, text in found.items() if text}
