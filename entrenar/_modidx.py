@@ -135,6 +135,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                         'entrenar.autograd.tape.Recorded.tolist': ( '02_gradients/tape.html#recorded.tolist',
                                                                                     'entrenar/autograd/tape.py'),
                                         'entrenar.autograd.tape._apply': ('02_gradients/tape.html#_apply', 'entrenar/autograd/tape.py'),
+                                        'entrenar.autograd.tape._finish': ('02_gradients/tape.html#_finish', 'entrenar/autograd/tape.py'),
                                         'entrenar.autograd.tape._fit': ('02_gradients/tape.html#_fit', 'entrenar/autograd/tape.py'),
                                         'entrenar.autograd.tape._is_own': ('02_gradients/tape.html#_is_own', 'entrenar/autograd/tape.py'),
                                         'entrenar.autograd.tape._leaf': ('02_gradients/tape.html#_leaf', 'entrenar/autograd/tape.py'),

@@ -131,7 +131,7 @@ def test_critical_path(job):
 
 
 def test_span_count_and_what_a_violation_does(job, cli):
-    en.train(job)
+    en.train(job, ["data.val=null"])
     count = outcome(rule("span_count", "max_spans = 10000")).value
     en.train(
         job,
@@ -261,7 +261,8 @@ def test_the_clock_can_be_off(job):
 def test_compression_loses_nothing(job):
     en.train(job, callbacks=[Meddling(add_zeros(200))])
     file, (before,) = Path("run/trace.json"), read_traces("run")
-    assert (size := file.stat().st_size) > 102_400
+    size = file.stat().st_size
+    assert size > 102_400
     for text in "[compression]; enabled = false", f"[compression]; min_file_size_kb = {size / 1024}":
         assert check("run", budgets(text)).passed and file.stat().st_size == size
     check("run", budgets('[compression]; algorithm = "RLE"'))
@@ -408,17 +409,26 @@ def test_otlp(job, collector):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("[[assertions]]", "Did you mean 'assertion'?"), ("[assertion]", "double brackets"), ("a = ", "not valid TOML"),
-        ("a = " + "[" * 5000, "not valid TOML"), ("#" * 100_001, "over the limit"), ('[[assertion]]; type = "span_count"', "name: is missing"),
-        (rule("speed", ""), "assertion 1 type: 'speed'"), (rule("span_count", ""), "needs max_spans"),
+        ("[[assertions]]", "Did you mean 'assertion'?"),
+        ("[assertion]", "double brackets"),
+        ("a = ", "not valid TOML"),
+        ("a = " + "[" * 5000, "not valid TOML"),
+        ("#" * 100_001, "over the limit"),
+        ('[[assertion]]; type = "span_count"', "name: is missing"),
+        (rule("speed", ""), "assertion 1 type: 'speed'"),
+        (rule("span_count", ""), "needs max_spans"),
         (rule("span_count", "max_spans = 1; max_bytes = 1"), "max_bytes is not a key of the type"),
-        (rule("span_count", "max_spans = -1"), "max_spans"), (rule("span_count", "max_spans = nan"), "max_spans"),
-        (rule("span_count", "max_spans = true"), "max_spans"), (rule("anti_pattern", 'pattern = "Blob"'), "GodProcess"),
+        (rule("span_count", "max_spans = -1"), "max_spans"),
+        (rule("span_count", "max_spans = nan"), "max_spans"),
+        (rule("span_count", "max_spans = true"), "max_spans"),
+        (rule("anti_pattern", 'pattern = "Blob"'), "GodProcess"),
         ("[semantic_equivalence]; expected_speedup_min = 2; expected_speedup_max = 1", "Swap"),
-        ('[compression]; algorithm = "zip"', "rle"), ('[ci]; export_format = "xml"', "json"), ('[lamport_clock]; env_var = "A=B"', "env_var"),
+        ('[compression]; algorithm = "zip"', "rle"),
+        ('[ci]; export_format = "xml"', "json"),
+        ('[lamport_clock]; env_var = "A=B"', "env_var"),
     ],
     ids=lambda text: text[-25:],
-)  # fmt: skip
+)
 @pytest.mark.usefixtures("here")
 def test_a_bad_budgets_file(cli, text, message):
     assert (

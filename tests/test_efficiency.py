@@ -163,7 +163,8 @@ def test_an_empty_benchmark():
 
 def test_json_round_trip(four):
     four.add(entry("numpy", np.float32(0.5), np.int64(0), 0.1 + 0.2))
-    assert CostPerformanceBenchmark.from_json(text := four.to_json()) == four
+    text = four.to_json()
+    assert CostPerformanceBenchmark.from_json(text) == four
     changes = [
         ('"format_version": 1', '"format_version": 2'),
         ("0.85", "NaN"),

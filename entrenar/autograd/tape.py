@@ -105,6 +105,13 @@ def _shielded(part: Array, others: Sequence[Any]) -> Array:
     return part.view() if sum(part is other for other in others) > 1 else part
 
 
+def _finish(node: Node, retain: bool) -> None:
+    if node.name:
+        spans.lap_backward(node.name)
+    if not retain:
+        node.rule, node.inputs = None, ()
+
+
 def backpropagate(root: Node, gradient: Array, retain: bool = False) -> None:
     "Send `gradient` from `root` down to the leaves."
     queue: list[tuple[int, Node]] = []
@@ -126,10 +133,7 @@ def backpropagate(root: Node, gradient: Array, retain: bool = False) -> None:
         for source, part in zip(node.inputs, parts):
             if source is not None and part is not None:
                 send(source, _fit(part, source), (given, *parts))
-        if node.name:
-            spans.lap_backward(node.name)
-        if not retain:
-            node.rule, node.inputs = None, ()
+        _finish(node, retain)
 
 # %% ../../nbs/02_gradients/00_tape.ipynb #6d1f64fd
 _recording = ContextVar("recording", default=True)
