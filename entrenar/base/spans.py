@@ -93,7 +93,7 @@ class Tracer:
         self.late: deque[Raw] = deque(maxlen=OTHERS_KEPT)
         self.in_step: list[Raw] | None = None
         self.sampled = self.timing = False
-        self.across_fork = self.saving = True
+        self.clocked = self.across_fork = self.saving = True
         self.mark, self.stride, self.files, self.children = self.origin, 1, 0, 0
         self.eager, self._due, self._last_written = 0, self.origin + 10**10, ""
 
@@ -270,7 +270,7 @@ def _start_child() -> None:
     child = Tracer(parent.folder, f"{parent.process}-child-{parent.children}", Clock(parent.clock.variable))
     child.clock.inherited = child.clock.value = parent.clock.value if parent.across_fork else 0
     child.save, child.saving, child.across_fork = parent.save, parent.saving, parent.across_fork
-    child.eager, parent.saving = 100, False
+    child.clocked, child.eager, parent.saving = parent.clocked, 100, False
     _active.set(child if parent.children <= CHILDREN_TRACED else None)
 
 

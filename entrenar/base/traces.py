@@ -52,8 +52,9 @@ class Trace:
     inherited_clock: int = 0
 
     @classmethod
-    def of(cls, tracer: Tracer, clocked: bool = True) -> "Trace":
+    def of(cls, tracer: Tracer) -> "Trace":
         "What a tracer has kept."
+        clocked = tracer.clocked
         tracer.totals.rss_bytes = max(tracer.totals.rss_bytes or 0, peak_memory())
         steps = {id(spans): (number, spans) for number, spans in (*tracer.sample, *tracer.extremes.values())}
         spans = [
@@ -148,9 +149,9 @@ def write_merged(path: PathLike, traces: Sequence[Trace]) -> None:
     write_text(path, _text(labels + [_event([span], *places[process]) for process, span in merged(traces)]))
 
 # %% ../../nbs/00_base/04_traces.ipynb #723bb323
-def _save(tracer: Tracer, clocked: bool, compress_above: float | None) -> None:
+def _save(tracer: Tracer, compress_above: float | None) -> None:
     with suppress(OSError):  # a full disk is reported by the run's own files
-        write_trace(tracer.folder, Trace.of(tracer, clocked), compress_above)
+        write_trace(tracer.folder, Trace.of(tracer), compress_above)
 
 
 @contextmanager
@@ -161,8 +162,9 @@ def tracing(
     "Trace a block into `folder`. The clock starts from the environment's `variable`, and reaches new programs through it."
     variable, outer = variable if clocked else None, active()
     before, tracer = os.environ.get(variable or ""), Tracer(Path(folder).resolve(), process, Clock(variable))
-    tracer.save, tracer.across_fork = (
-        partial(_save, clocked=clocked, compress_above=compress_above),
+    tracer.save, tracer.clocked, tracer.across_fork = (
+        partial(_save, compress_above=compress_above),
+        clocked,
         across_fork,
     )
     tracer.clock.tick(outer.clock.value if outer else 0)

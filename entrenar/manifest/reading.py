@@ -50,21 +50,6 @@ def _override(values: dict[str, Any], setting: str, earlier: set[Key]) -> Key:
     return key
 
 # %% ../../nbs/18_manifest/04_reading.ipynb #580d7b52
-_UNSUPPORTED = {
-    "training.distributed": "distributed training",
-    
-}  # fmt: skip
-
-
-def _is_off(value: Any) -> bool:
-    return str(value.get("enabled", True) if isinstance(value, dict) else value).lower() in (
-        "false",
-        "no",
-        "off",
-        "none",
-    )
-
-
 def _fields_at(key: Key) -> dict[str, Any]:
     section: type[Section] | None = Manifest
     for part in key:
@@ -83,8 +68,6 @@ def _all_keys(key: Key = ()) -> Iterator[Key]:
 
 def _unknown(key: Key) -> str:
     name, siblings = str(key[-1]), list(_fields_at(key[:-1]))
-    if (feature := _UNSUPPORTED.get(".".join(map(str, key)))) is not None:
-        return f"{feature} is not supported. Remove it."
     name = {
         "learning_rate": "lr",
         "r": "rank",
@@ -140,8 +123,7 @@ def _valid_part(values: dict[str, Any], faults: dict[Key, str]) -> Manifest:
             for part in error["loc"]
             if not re.search(r"^(literal|function-\w+)\[|^(bool|str)$", str(part))
         )
-        off = ".".join(map(str, key)) in _UNSUPPORTED and _is_off(error["input"])
-        if not off and not any(other[: len(key)] == key for other in faults):
+        if not any(other[: len(key)] == key for other in faults):
             faults[key] = _explain(error)
     for holder, name in [_entry_on_the_way(values, error["loc"]) for error in errors]:
         holder.pop(name, None)

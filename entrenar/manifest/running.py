@@ -7,6 +7,7 @@ __all__ = ['train']
 
 # %% ../../nbs/18_manifest/11_running.ipynb #3277be40
 import datetime
+import functools
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, replace
@@ -19,16 +20,18 @@ from .. import kernels, lora
 from ..base.errors import InputError, say
 from ..base.files import remove, write_json, write_text
 from ..base.memory import forget_peak_memory
-from ..base.traces import carry_on, tracing
+from ..base.traces import carry_on
 from ..data.tokens import TokenDataset
+from ..distributed.world import World, is_follower, launched
 from ..evaluation.held_out import confusion, evaluate
 from ..export import Report, export_model, save_model
 from ..formats.runs import holds_run
 from ..kernels import Array
-from .accounting import budgets_of, enforce, meters_for
+from .accounting import budgets_of, enforce, meters_for, traced
 from .job import Job, Source, held_out, model_fingerprint, settle
 from .parts import metrics_for
 from .quantizing import save_quantized
+from .ranks import open_job, settle_world_size, start_ranks, take_part, together
 from .reading import data_files
 from .resuming import check_resumable
 from .schema import Manifest
@@ -51,17 +54,20 @@ def _watchers(m: Manifest, folder: Path) -> list[Callback]:
     return [Progress(), *tracking, *([LivePlot(records)] if in_notebook() else [])]
 
 
-def _fit(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Callback]) -> dict[str, Any]:
+def _fit(
+    job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Callback], fold: int = 0
+) -> dict[str, Any]:
     "Train, from the folder's last checkpoint if it has one. Returns the results for the summary."
     t, folder = job.m.training, log.folder
     checkpoints = Checkpoints(
         folder / "checkpoints", **t.checkpoint.model_dump() if t.checkpoint else {"save_last": False}
     )
     trainer.callbacks = [log, *trainer.callbacks, *_watchers(job.m, folder), *callbacks, checkpoints]
-    trainer.callbacks += meters_for(job, folder, fold=folder != Path(str(job.m.output.dir)))
-    if not checkpoints.resume(trainer) and (folder / "metrics.jsonl").exists():
-        say(f"{folder} has no whole checkpoint, so it starts from the first step.")
-    trainer.fit(**job.length(trainer.loader))
+    trainer.callbacks += meters_for(job, folder, fold)
+    with together(job, trainer, fold) as notes:
+        if not checkpoints.resume(trainer) and (folder / "metrics.jsonl").exists():
+            say(f"{folder} has no whole checkpoint, so it starts from the first step.")
+        trainer.fit(**job.length(trainer.loader))
     run, judge = Run(folder), t.checkpoint or t.early_stopping
     best = checkpoints.best or (Best(judge.metric, judge.mode) if judge else Best())
     for record in run.validations:
@@ -69,7 +75,7 @@ def _fit(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Callback])
     kept = [best.record] if checkpoints.best and best.record else run.validations[-1:]
     scores = {name: value for record in kept for name, value in record.items() if name != "step"}
     reason = trainer.stop_reason or ("duration" if t.duration else "epochs" if t.epochs else "max_steps")
-    return {
+    return notes | {
         "stop_reason": reason,
         "final": ({"loss": run.steps[-1]["loss"]} if run.steps else {}) | scores,
         "best": best.record or {},
@@ -89,8 +95,8 @@ def _cross_validate(job: Job, folds: Sequence[Mapping[str, Array]], log: RunLog)
         if not (folder / "summary.json").exists() or Run(folder).status != "completed":
             say(f"Fold {number} of {len(folds)}")
             trainer, fold_log = job.trainer(rows), RunLog(folder, log.summary)
-            with tracing(folder), fold_log.recording(trainer):
-                _close(job.m, trainer, fold_log, _fit(job, trainer, fold_log, ()))
+            with traced(job.m, folder), fold_log.recording(trainer):
+                _close(job.m, trainer, fold_log, _fit(job, trainer, fold_log, (), number))
         finals.append(Run(folder).summary["final"])
     scores = {name: [float(final[name]) for final in finals] for name in finals[0] if name.startswith("val_")}
     spread = {
@@ -187,6 +193,8 @@ def _carry_out(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Call
                 **log.summary
             )
         )
+        if trainer.mixed_precision == "auto":
+            say(f"Mixed precision: {kernels.automatic_arithmetic(model.device)}.")
         results = (_cross_validate(job, folds, log) if folds else {}) | _fit(job, trainer, log, callbacks)
         if "test" in job.rows:
             scores = evaluate(model, held_out(trainer.loader, job.rows["test"]), metrics_for(m))
@@ -219,20 +227,18 @@ def _carry_out(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Call
         _close(m, trainer, log, results)
 
 
-def train(
+def _lead(
+    m: Manifest,
     manifest: Source,
-    overrides: Sequence[str] = (),
-    *,
-    resume: bool = False,
-    force: bool = False,
-    callbacks: Iterable[Callback] = (),
-) -> Run:
-    "Run a manifest, given as a YAML file or a dictionary. Each of `overrides` is a `KEY=VALUE`, as for `--set`."
-    m = settle(manifest, overrides)
+    resume: bool,
+    force: bool,
+    callbacks: Iterable[Callback],
+    world: World | None = None,
+) -> None:
+    "A whole run, in the only process or in the leader of several."
     folder = Path(str(m.output.dir))
-    budgets = budgets_of(m)
     forget_peak_memory()
-    with ExitStack() as stack, tracing(folder, **budgets.tracing()) as tracer:
+    with ExitStack() as stack, traced(m, folder) as tracer:
         tracer.saving = False  # until the folder is ours
         if early := (folder / ".lock").exists():
             stack.enter_context(locked(folder))
@@ -243,7 +249,7 @@ def train(
             if earlier
             else datetime.datetime.now().astimezone()
         )
-        job = Job(m, started)
+        job = open_job(m, started, earlier, world)
         trainer, _ = job.trainer(job.rows), job.folds()
         _watchers(m, folder)  # a missing package is bad input too
         inputs = job.fingerprints | (
@@ -256,6 +262,7 @@ def train(
             "started": started.isoformat(timespec="seconds")
         }
         about |= {
+            "total_batch_size": job.batch_size,
             "model": m.model.source or f"a new {m.model.architecture and m.model.architecture.type} model",
             "task": m.model.task,
         }
@@ -274,5 +281,24 @@ def train(
             _export_gguf(job, Run(folder))
         finally:
             write_report(Run(folder))
-    enforce(m, budgets)
-    return Run(folder)
+
+
+def train(
+    manifest: Source,
+    overrides: Sequence[str] = (),
+    *,
+    resume: bool = False,
+    force: bool = False,
+    callbacks: Iterable[Callback] = (),
+) -> Run:
+    "Run a manifest, given as a YAML file or a dictionary. Each of `overrides` is a `KEY=VALUE`, as for `--set`."
+    m = settle(manifest, overrides)
+    budgets, size = budgets_of(m), settle_world_size(m)
+    if size > 1 and launched()[1] == 1:
+        start_ranks(size, manifest, overrides, callbacks, resume=resume, force=force)
+        return Run(str(m.output.dir))
+    lead = functools.partial(_lead, m, manifest, resume, force, callbacks)
+    lead() if size == 1 else take_part(m, lead)
+    if not is_follower():
+        enforce(m, budgets)
+    return Run(str(m.output.dir), _checked=not is_follower())  # a follower's machine may not have the folder
