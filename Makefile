@@ -27,6 +27,7 @@ bench: .venv-peers/.with-peers .tools/llama ## Time us beside the peers, against
 	$(PEERS)/python benchmarks/lora.py
 	$(PEERS)/python benchmarks/quant.py
 	$(PEERS)/python benchmarks/merge.py
+	$(PEERS)/python benchmarks/budgets.py
 	$(if $(BANKING77),$(PEERS)/python benchmarks/classify.py $(BANKING77))
 	$(if $(GSM8K),$(PEERS)/python benchmarks/distill.py $(GSM8K))
 

@@ -14,7 +14,10 @@ _HOMES = {
     "models": ["load_model"],
     "monitor": ["Run"],
 }
-_PACKAGES = "autograd data distill distributed efficiency evaluation export formats lora manifest merge models monitor nn optim quant training"
+_PACKAGES = (
+    "autograd data distill distributed efficiency evaluation export formats lora manifest merge models monitor nn optim "
+    "quant training"
+)
 __all__ = sorted([*_PACKAGES.split(), *(name for names in _HOMES.values() for name in names)])
 
 if TYPE_CHECKING:

@@ -110,6 +110,12 @@ def test_three_ranks_give_what_one_process_does(job):
         assert_same = pytest.approx(en.Run("table/folds/fold-2").summary["final"], rel=2e-4)
         assert en.Run(f"table-{strategy}/folds/fold-2").summary["final"] == assert_same
         assert_causal(f"long-{strategy}")
+    Path("budgets.toml").write_text(
+        '[lamport_clock]\n[[assertion]]\nname = "even"\ntype = "anti_pattern"\npattern = "GodProcess"\nthreshold = 0.33'
+    )
+    for strategy in STRATEGIES:  # one of three must hold a third
+        checks = en.efficiency.check(f"long-{strategy}", "budgets.toml").checks
+        assert [outcome.status for outcome in checks] == ["failed", "passed"], checks
 
 
 def assert_causal(folder):

@@ -1,0 +1,139 @@
+"""Hold a real run to its milliseconds, and time tracing and the Pareto frontier, against the targets in settings.ini."""
+
+import argparse
+import configparser
+import json
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median, quantiles
+
+import numpy as np
+
+import entrenar as en
+from entrenar import efficiency
+from entrenar.base import memory, spans
+from entrenar.base.traces import Trace, write_trace
+from entrenar.manifest.job import Job, settle
+from entrenar.training.folder import RunLog
+
+HERE = Path(__file__).parent
+EXAMPLE = HERE.parent / "examples/commands"
+SHORT = ["data.val=null", "training.validation=null", "output.gguf=null", "data.loader.batch_size=2"]
+
+
+def reference(folder, rounds):
+    """Eight steps of the example, held to its budgets file."""
+    settings = [*SHORT, "training={max_steps: 8}", f"output.dir={folder}/reference"]
+    report = efficiency.check(en.train(EXAMPLE / "train.yaml", settings), EXAMPLE / "budgets.toml")
+    print(report)
+    found = {
+        outcome.name.replace(" ", "_"): outcome.value
+        for outcome in report.checks
+        if outcome.value is not None
+    }
+    return found | {"broken": sum(outcome.status == "failed" for outcome in report.checks)}
+
+
+def timed(function):
+    began = time.perf_counter()
+    function()
+    return time.perf_counter() - began
+
+
+def overhead(folder, manifest, settings, rounds, every_step):
+    """Steps with and without a tracer take turns, each going first as often as the other. Both write their log."""
+    job = Job(settle(manifest, settings))
+    trainer = job.trainer(job.rows)
+    trainer.callbacks = [RunLog(folder, {})]
+    trainer.fit(max_steps=2)
+    trainer.total_steps, _ = float("inf"), trainer.model.train()
+    with efficiency.tracing(folder) as tracer:
+        tracer.saving = False
+
+        def step(who):
+            tracer.stride = 1 if every_step else tracer.stride
+            with spans.using(who):
+                return timed(lambda: trainer._advance(0))
+
+        turns = [{who: step(who) for who in [None, tracer][:: (-1) ** i]} for i in range(rounds)]
+    percents, plain = (
+        [100 * (turn[tracer] / turn[None] - 1) for turn in turns],
+        median(turn[None] for turn in turns),
+    )
+    memory.watch.start()
+    watched = step(None)
+    memory.watch.stop()
+    return {
+        "step_ms": 1000 * plain, "percent": median(percents), "quartiles": quantiles(percents)[::2], "pairs": rounds,
+        "watched_step_ms": 1000 * watched, "writing_ms": 1000 * timed(lambda: write_trace(folder, Trace.of(tracer))),
+        "trace_bytes": (folder / "trace.json").stat().st_size,
+    }  # fmt: skip
+
+
+def tracing_lora(folder, rounds):
+    """The worst case for a real model: every operation of every step is timed. Each step has the same two rows."""
+    (rows := folder / "two.jsonl").write_text(
+        "\n".join((EXAMPLE / "train.jsonl").read_text().splitlines()[:2])
+    )
+    return overhead(
+        folder, EXAMPLE / "train.yaml", [*SHORT, f"data.train={rows}", "scheduler=null"], 4 * rounds, True
+    )
+
+
+def tracing_table(folder, rounds):
+    """The shortest steps that a manifest makes by default: a small network on a generated table."""
+    points = np.random.default_rng(0).normal(size=(800, 4))
+    (rows := folder / "rows.csv").write_text(
+        "a,b,c,d,label\n" + "".join(f"{a},{b},{c},{d},{a > b}\n" for a, b, c, d in points)
+    )
+    manifest = {"model": {"architecture": {"type": "sequential"}}, "data": {"train": str(rows)}}
+    return overhead(folder, manifest, [], 1000 * rounds, False)
+
+
+def frontier(folder, rounds):
+    """100,000 generated entries: scattered at random, and then on a surface where none dominates another."""
+    scattered = np.random.default_rng(0).uniform(size=(100_000, 3))
+    surface = np.c_[scattered[:, 1:].sum(1), scattered[:, 1:]]
+    device, found = efficiency.GpuInfo("A card"), {}
+    for name, points in {"scattered": scattered, "surface": surface}.items():
+        benchmark = efficiency.CostPerformanceBenchmark()
+        for quality, hours, joules in points.tolist():
+            cost, energy = efficiency.CostMetrics(hours, 1), efficiency.EnergyMetrics(1, joules)
+            benchmark.add(
+                efficiency.BenchmarkEntry(
+                    "run", efficiency.ModelParadigm.ENSEMBLE, device, quality, cost, energy
+                )
+            )
+        found[name] = {
+            "seconds": median(timed(benchmark.pareto_frontier) for _ in range(3)),
+            "size": len(benchmark.pareto_frontier()),
+        }
+    return found | {"seconds": max(each["seconds"] for each in found.values())}
+
+
+def main():
+    works = {work.__name__: work for work in (reference, tracing_lora, tracing_table, frontier)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", choices=works, help="measure this, and keep the other results")
+    options, targets, path = parser.parse_args(), configparser.ConfigParser(), HERE / "results/budgets.json"
+    targets.read(HERE.parent / "settings.ini")
+    results, met = json.loads(path.read_text()) if options.only and path.exists() else {}, True
+    for work in [options.only] if options.only else works:
+        with tempfile.TemporaryDirectory() as folder:
+            results[work] = found = works[work](Path(folder), options.rounds)
+        for key, limit in targets[f"benchmark.budgets_{work}"].items():
+            value = found[name := key.removesuffix("_at_most")]
+            met &= value <= float(limit)
+            print(
+                f"{work:15}{name} {value:.2f}, at most {limit}: {'met' if value <= float(limit) else 'MISSED'}"
+            )
+    results |= {"threads": en.get_num_threads(), "cpu": str(efficiency.CpuInfo.here())}
+    path.write_text(json.dumps(results, indent=1) + "\n")
+    sys.exit(not met)
+
+
+if __name__ == "__main__":
+    main()
