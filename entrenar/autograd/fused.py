@@ -9,6 +9,7 @@ __all__ = ['LOGITS_AT_ONCE', 'Score', 'LowRank', 'enough_bits', 'linear', 'norm'
 # %% ../../nbs/02_gradients/07_fused.ipynb #d5520b98
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -168,7 +169,8 @@ def token_chunks(tokens: int, vocabulary: int, near: Any = None) -> list[slice]:
 Score = Callable[[slice, Array], Any]  # a chunk's summed loss; it overwrites the logits with their gradient
 
 
-class against(NamedTuple):
+@dataclass
+class against:
     "Cross-entropy as a score."
 
     labels: Array

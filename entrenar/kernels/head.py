@@ -6,14 +6,16 @@
 __all__ = ['TOKENS', 'WORDS', 'has_slabs', 'frozen_head']
 
 # %% ../../nbs/01_kernels/16_head.ipynb #982139ed
+import math
 from typing import Any
 
 import numpy as np
 
-from .compiler import Array
+from .compiler import Array, Ints, OutRows
 from .products import matmul
-from .rowwise import softmax
+from .rowwise import exponentiate, peak_of, rescale
 from .stored import Stored
+from .threads import Scratch, parallel
 
 # %% ../../nbs/01_kernels/16_head.ipynb #41d5b9c0
 TOKENS, WORDS = 1024, 3072
@@ -24,27 +26,38 @@ def has_slabs(weight: Any) -> bool:
     return type(weight) is np.ndarray or (type(weight) is Stored and len(weight.data) == weight.shape[0])
 
 
+@parallel
+def _fold(t: int, _: Scratch, logits: OutRows, labels: Ints, top: int, so_far: OutRows, dx: OutRows) -> None:
+    "Turn a token's logits into weights. `so_far` has its largest logit, its sum of weights, and its label's logit."
+    row, label, before = logits[t], labels[t] - top, so_far[t, 0]
+    peak, here = peak_of(row, before), 0 <= label < len(row)
+    if here:
+        so_far[t, 2] = row[label]
+    fade = math.exp(before - peak)
+    so_far[t, 0], so_far[t, 1] = peak, fade * so_far[t, 1] + exponentiate(row, peak)
+    if here:
+        row[label] = 0
+    if len(dx):
+        rescale(dx[t], fade)
+
+
 def _over_slabs(x: Array, w: Stored, labels: Array, dx: Array | None, bits: int) -> Array:
-    chosen, log_sums = np.zeros(len(x), np.float32), np.full(len(x), -np.inf, np.float32)
+    so_far = np.tile(np.float32([-1e30, 0, 0]), (len(x), 1))
     for top in range(0, len(w.data), WORDS):
         slab = Stored(data := w.data[top : top + WORDS], w.format, (len(data), w.shape[1]))
-        p, here = matmul(x, slab, True, bits=bits), np.flatnonzero(labels // WORDS == top // WORDS)
-        chosen[here] = p[here, labels[here] - top]
-        before, own = log_sums, softmax(p)
-        log_sums, p[here, labels[here] - top] = np.logaddexp(before, own), 0
+        weights = matmul(x, slab, True, bits=bits)
+        _fold(len(x), weights, labels, top, so_far, weights[:0] if dx is None else dx, grain=8)
         if dx is not None:
-            part = matmul(p, slab, bits=bits)
-            part *= np.exp(own - log_sums)[:, None]
-            dx *= np.exp(before - log_sums)[:, None]
-            dx += part
+            matmul(weights, slab, add_to=dx, bits=bits)
+    losses = np.log(so_far[:, 1]) + (so_far[:, 0] - so_far[:, 2])
     if dx is not None:
-        dx += np.expm1(chosen - log_sums)[:, None] * w.take(labels)
-    return log_sums - chosen
+        dx[:] = dx / so_far[:, 1:2] + np.expm1(-losses)[:, None] * w.take(labels)
+    return losses
 
 
 def frozen_head(x: Array, weight: Array | Stored, labels: Array, dx: Array | None, bits: int) -> float:
     "The summed cross-entropy of `x @ weight.T`. If `dx` is given, as zeros, it is filled with the gradient."
-    w, count = Stored.of(weight), -(-len(x) // TOKENS)
+    w, labels, count = Stored.of(weight), np.ascontiguousarray(labels, np.int64), -(-len(x) // TOKENS)
     if labels.shape != x.shape[:1] or not np.all((labels >= 0) & (labels < w.shape[0])):
         raise IndexError(f"Each of the {len(x)} rows needs one label from 0 to {w.shape[0] - 1}.")
     runs = [slice(len(x) * i // count, len(x) * (i + 1) // count) for i in range(count)]

@@ -79,8 +79,12 @@ tuning = Tuning()
 
 
 @functools.lru_cache(maxsize=1024)
-def _cut(m: int, k: int, n: int, bits: int, width: int, depth: int, threads: int) -> tuple[int, Array]:
+def _cut(
+    m: int, k: int, n: int, transposed: bool, bits: int, width: int, depth: int, threads: int
+) -> tuple[int, Array]:
     "How many blocks there are, and the sizes that each needs to know."
+    if m <= 32 and not transposed:  # the time goes in reading the right side, so read long runs of it
+        width, depth = min(768, -(-n // threads)), 64
     width = -(-min(width, n) // WIDTH) * WIDTH
     across = -(-n // width)
     down = max(-(-m // 1024), 1 if across % threads == 0 else -(-2 * threads // across))
@@ -107,7 +111,7 @@ def _in_blocks(
         n > 128 and m > 32 and a.flags.f_contiguous and not a.flags.c_contiguous
     ):  # many panels would each stride through it
         _turn(-(-m // 16), a.T, a := np.empty((m, k), np.float32), grain=4)
-    blocks, cut = _cut(m, k, n, bits, tuning.width, tuning.depth, get_num_threads())
+    blocks, cut = _cut(m, k, n, transposed, bits, tuning.width, tuning.depth, get_num_threads())
     round_left, block = _arithmetic(bits)
     if round_left:
         words = -(-k * bits // 32) + -(-k // cut[3]) * integers.EXTRA

@@ -28,7 +28,8 @@ from .compiler import Array, Kernel, helper, kernel
 
 # %% ../../nbs/01_kernels/02_threads.ipynb #4166e906
 Board = Annotated[Array, types.Array(types.int64, 1, "C")]
-_FUNCTION, _ARGUMENTS, _ITEMS, _GRAIN, _YIELD, _UNCLAIMED, _UNFINISHED = 0, 1, 2, 3, 4, 16, 32
+_FUNCTION, _ARGUMENTS, _ITEMS, _GRAIN = range(4)
+_YIELD, _THREADS, _UNFINISHED, _LANES, _APART = 16, 17, 32, 48, 16  # what changes has a cache line to itself
 _WORD = ir.IntType(64)
 _TASK = ir.FunctionType(ir.VoidType(), [_WORD] * 3)  # item, scratch, arguments
 
@@ -55,36 +56,44 @@ def _call(_: Any, address: Any, item: Any, scratch: Any, arguments: Any) -> Any:
 
 
 @helper
-def _work(board: Board, scratch: int) -> bool:
+def _start(board: Board, lane: int) -> int:
+    "The first chunk of a lane."
+    return -(-board[_ITEMS] // board[_GRAIN] * lane // board[_THREADS])
+
+
+@helper
+def _work(board: Board, scratch: int, own: int) -> bool:
     "Run chunks until none is unclaimed, and say whether there were any."
-    worked = False
-    while True:
-        left = _atomic("add", board, _UNCLAIMED, -1)
-        if left <= 0:
-            return worked
-        items, grain = board[_ITEMS], board[_GRAIN]
-        first = ((items + grain - 1) // grain - left) * grain
-        for item in range(first, min(first + grain, items)):
-            _call(board[_FUNCTION], item, scratch, board[_ARGUMENTS])
-        _atomic("add", board, _UNFINISHED, -1)
-        worked = True
+    done = 0
+    for step in range(board[_THREADS]):
+        lane = (own + step) % board[_THREADS]
+        left = _atomic("add", board, _LANES + lane * _APART, -1)
+        while left > 0:
+            first = (_start(board, lane + 1) - left) * board[_GRAIN]
+            for item in range(first, min(first + board[_GRAIN], board[_ITEMS])):
+                _call(board[_FUNCTION], item, scratch, board[_ARGUMENTS])
+            done, left = done + 1, _atomic("add", board, _LANES + lane * _APART, -1)
+        if own and not done:
+            return False
+    _atomic("add", board, _UNFINISHED, -done)
+    return True
 
 # %% ../../nbs/01_kernels/02_threads.ipynb #a2853f18
 @kernel
-def _serve(board: Board, scratch: int) -> None:
+def _serve(board: Board, scratch: int, own: int) -> None:
     idle = 0
     while idle < 5000:
-        idle = 0 if _work(board, scratch) else idle + 1
+        idle = 0 if _work(board, scratch, own) else idle + 1
         _call(board[_YIELD], 0, 0, 0)
 
 
 @helper
 def _lead(board: Board, scratch: int, function: int, arguments: int, items: int, grain: int) -> None:
-    chunks = (items + grain - 1) // grain
     board[_FUNCTION], board[_ARGUMENTS], board[_ITEMS], board[_GRAIN] = function, arguments, items, grain
-    board[_UNFINISHED] = chunks
-    _atomic("xchg", board, _UNCLAIMED, chunks)
-    _work(board, scratch)
+    board[_UNFINISHED] = _start(board, board[_THREADS])
+    for lane in range(board[_THREADS]):
+        _atomic("xchg", board, _LANES + lane * _APART, _start(board, lane + 1) - _start(board, lane))
+    _work(board, scratch, 0)
     while _atomic("add", board, _UNFINISHED, 0) > 0:
         _call(board[_YIELD], 0, 0, 0)
 
@@ -113,7 +122,12 @@ SCRATCH = 1 << 21  # floats for each thread; pages that are never touched cost n
 class _Pool:
     def __init__(self, threads: int) -> None:
         self.threads, self.started, self.closed = threads, False, False
-        self.board, self.lock, self.bell = np.zeros(48, np.int64), threading.Lock(), threading.Event()
+        self.board, self.lock, self.bell = (
+            np.zeros(_LANES + threads * _APART, np.int64),
+            threading.Lock(),
+            threading.Event(),
+        )
+        self.board[_THREADS] = threads
 
     def start(self) -> None:
         system = ctypes.CDLL("kernel32" if sys.platform == "win32" else None)
@@ -125,13 +139,13 @@ class _Pool:
         self.memory = np.empty((self.threads, SCRATCH + 16), np.float32)
         self.scratch = [-(-row.ctypes.data // 64) * 64 for row in self.memory]  # each starts a cache line
         _serve.compiled()
-        for scratch in self.scratch[1:]:
-            threading.Thread(target=self.serve, args=(scratch,), name="entrenar", daemon=True).start()
+        for own in range(1, self.threads):
+            threading.Thread(target=self.serve, args=(own,), name="entrenar", daemon=True).start()
         self.started = True
 
-    def serve(self, scratch: int) -> None:
+    def serve(self, own: int) -> None:
         while self.bell.wait() and not self.closed:
-            _serve(self.board, scratch)
+            _serve(self.board, self.scratch[own], own)
             with self.lock:
                 if not self.closed:
                     self.bell.clear()
