@@ -7,7 +7,6 @@ __all__ = ['LOGITS_AT_ONCE', 'Score', 'LowRank', 'enough_bits', 'linear', 'norm'
            'against', 'linear_loss']
 
 # %% ../../nbs/02_gradients/07_fused.ipynb #d5520b98
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ from .. import kernels
 from . import functions
 from .parameter import storage_of
 from .random import next_keys
-from .tape import is_grad_enabled
+from .tape import is_grad_enabled, once
 from .tensor import Tensor, as_tensor, record
 from ..kernels import Array, matmul, rows
 from ..kernels.packed_attention import ALL, Sight
@@ -57,13 +56,14 @@ def linear(input: Any, weight: Tensor, bias: Tensor | None = None, update: LowRa
         return _composed(input, weight, bias, update)
 
     shape, wants_dx, x = input.shape, input.requires_grad, input.keep() if weight.requires_grad else None
-    (forward, backward), path = enough_bits(weight), _Path(update, input)
-    y = matmul(rows(input.data), storage_of(weight), True, bits=forward, plus=path.plus)
+    (forward, backward), path = enough_bits(weight), update and _Path(update, input)
+    y = matmul(rows(input.data), storage_of(weight), True, bits=forward, plus=path and path.plus)
     if bias is not None:
         y += bias.data
 
     def rule(g: Array) -> tuple[Array | None, ...]:
-        plus, rest = path.backward(dy := rows(g))
+        dy = rows(g)
+        plus, rest = path.backward(dy) if path else (None, ())
         dx = matmul(dy, storage_of(weight), bits=backward, plus=plus).reshape(shape) if wants_dx else None
         return dx, x and _outer(dy, rows(x()), backward), g, *rest
 
@@ -73,19 +73,14 @@ def linear(input: Any, weight: Tensor, bias: Tensor | None = None, update: LowRa
 class _Path:
     "The way through an update. Its last product is left for the layer's own to finish, as the pair `plus`."
 
-    plus: Any = None
-
-    def __init__(self, update: LowRank | None, input: Tensor) -> None:
-        if update:
-            source, self.down, self.up, self.scale = update
-            self.x, self.shape = source.keep(), source.shape
-            self.shared, self.wants_dx = source is input, source.requires_grad
-            self.narrow = matmul(rows(source.data), storage_of(self.down), True, self.scale)
-            self.plus = self.narrow, storage_of(self.up)
+    def __init__(self, update: LowRank, input: Tensor) -> None:
+        source, self.down, self.up, self.scale = update
+        self.x, self.shape = source.keep(), source.shape
+        self.shared, self.wants_dx = source is input, source.requires_grad
+        self.narrow = matmul(rows(source.data), storage_of(self.down), True, self.scale)
+        self.plus = self.narrow, storage_of(self.up)
 
     def backward(self, dy: Array) -> tuple[Any, tuple[Array | None, ...]]:
-        if self.plus is None:
-            return None, ()
         d_narrow = matmul(dy, storage_of(self.up), scale=self.scale)
         plus, factors = (
             (d_narrow, storage_of(self.down)),
@@ -104,9 +99,7 @@ def norm(
     if input.dtype != np.float32 or weight.dtype != np.float32 or input.shape[-1:] != weight.shape:
         out = (functions.layer_norm if centre else functions.rms_norm)(input, weight.shape, weight, eps=eps)
         return out if bias is None else out + bias
-    x = functools.cache(
-        input.keep()
-    )  # so that what is decoded or recomputed is made once for all the rules that want it
+    x = once(input.keep())
 
     def apply(values: Array) -> Array:
         return kernels.norm(values, weight.data, eps, centre, None if bias is None else bias.data)
@@ -115,14 +108,12 @@ def norm(
         dw = g * kernels.norm(x(), np.ones_like(weight.data), eps, centre) if weight.requires_grad else None
         return kernels.norm_backward(g, x(), weight.data, eps, centre), dw, g
 
-    return record(
-        apply(input.data), (input, weight, bias), rule, recompute=functools.cache(lambda: apply(x()))
-    )
+    return record(apply(input.data), (input, weight, bias), rule, recompute=once(lambda: apply(x())))
 
 
 def activate(name: str, *inputs: Tensor) -> Tensor:
     "An activation of one input, times the second if there is one."
-    kept = [functools.cache(x.keep()) for x in inputs]
+    kept = [once(x.keep()) for x in inputs]
     return record(
         kernels.activate(name, *(x.data for x in inputs)),
         inputs,

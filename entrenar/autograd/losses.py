@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from .. import kernels
 from .tape import array_of
 from .tensor import Tensor, as_tensor, record, where
-from ..kernels import glance, to_host
+from ..kernels import Array, glance, to_host
 
 # %% ../../nbs/02_gradients/06_losses.ipynb #d6c1892c
 def _reduce(losses: Tensor, reduction: str, count: Any = None) -> Tensor:
@@ -49,11 +50,42 @@ def huber_loss(input: Tensor, target: Any, reduction: str = "mean", delta: float
     return _reduce(where(error < delta, 0.5 * error * error, delta * (error - 0.5 * delta)), reduction)
 
 # %% ../../nbs/02_gradients/06_losses.ipynb #5dd3df47
+def _in_one_pass(input: Tensor, labels: Array, reduction: str) -> Tensor | None:
+    "The usual case as one operation, where it applies: float32 rows, each with a class."
+    usual = (
+        input.ndim == 2
+        and input.dtype == np.float32
+        and labels.dtype.kind == "i"
+        and reduction in ("mean", "sum")
+    )
+    if (
+        not usual
+        or not 0 < labels.size == len(input) == len(labels)
+        or not 0 <= labels.min() <= labels.max() < input.shape[1]
+    ):
+        return None
+    gradient, share = input.data.copy(), 1 / len(labels) if reduction == "mean" else 1.0
+    return record(
+        kernels.cross_entropy(gradient, labels).sum() * share, (input,), lambda g: (gradient * (g * share),)
+    )
+
+
 def cross_entropy(
     input: Tensor, target: Any, weight: Any = None, *,
     ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0.0,
 ) -> Tensor:  # fmt: skip
     "The loss of logits [n, classes, ...] against class numbers [n, ...], or against probabilities."
+    labels = array_of(target)
+    plain = weight is None and not label_smoothing and ignore_index < 0 and labels.ndim == 1
+    found = _in_one_pass(input, to_host(labels), reduction) if plain else None
+    return (
+        _composed(input, target, weight, ignore_index, reduction, label_smoothing) if found is None else found
+    )
+
+
+def _composed(
+    input: Tensor, target: Any, weight: Any, ignore_index: int, reduction: str, label_smoothing: float
+) -> Tensor:
     axis, labels = min(1, input.ndim - 1), array_of(target)
     log_p, classes = input.log_softmax(axis), input.shape[axis]
     if weight is not None:

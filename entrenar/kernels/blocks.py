@@ -12,7 +12,18 @@ from typing import Any
 
 import numpy as np
 
-from .compiler import Array, Bytes, Floats, Ints, OutFloats, OutRows, OutView, kernel, named
+from entrenar.kernels.compiler import (
+    Array,
+    Bytes,
+    Floats,
+    Ints,
+    OutFloats,
+    OutRows,
+    OutView,
+    Rows,
+    kernel,
+    named,
+)
 from entrenar.kernels.runs import (
     ByteRow,
     OutByteRow,
@@ -31,8 +42,9 @@ from entrenar.kernels.runs import (
     summed,
     write,
 )
-from .stored import PACKINGS, Packing, Stored, as_matrix, decode
+from .stored import PACKINGS, ROWS, Packing, Stored, as_matrix, decode
 from .threads import Scratch, carve, parallel
+from .vectors import prefetch
 
 # %% ../../nbs/01_kernels/11_blocks.ipynb #6a24dcf1
 PIECE = 4096
@@ -60,6 +72,15 @@ class Blocks(Packing):
                     run = (left + j) >> 5
                     write(target, j, get(row, run // runs * size, run % runs))
 
+        def dot(item: int, _: Scratch, x: Rows, data: Bytes, code: Ints, out: OutRows) -> None:
+            for i in range(item * ROWS, min(item * ROWS + ROWS, out.shape[1])):
+                row, sums = data[i], read(x[0], 0, 0) * 0
+                for block in range(len(row) // size):
+                    prefetch(row, block * size + 2048)
+                    for run in range(runs):
+                        sums = sums + get(row, block * size, run) * read(x[0], (block * runs + run) * 32, 0)
+                out[0, i] = summed(sums)
+
         def encoder(
             item: int, scratch: Scratch, data: Bytes, code: Ints, width: int, out: OutBytes, faults: OutFloats
         ) -> None:
@@ -78,6 +99,7 @@ class Blocks(Packing):
                 faults[0] = 1
 
         self.decoder, self._encoder = kernel(named(decoder, name)), parallel(named(encoder, name))
+        self.dot = parallel(named(dot, name))
 
     def layout(self, height: int, width: int) -> tuple[int, int]:
         if width % self.values:

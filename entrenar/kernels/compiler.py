@@ -145,4 +145,5 @@ def named(function: Any, name: str) -> Any:
 # %% ../../nbs/01_kernels/00_compiler.ipynb #8571c5af
 def rows(array: Array) -> Array:
     "`array` as a contiguous float32 matrix, with all leading axes run together."
-    return np.ascontiguousarray(array, np.float32).reshape(math.prod(array.shape[:-1]), array.shape[-1])
+    flat = np.ascontiguousarray(array, np.float32)
+    return flat if array.ndim == 2 else flat.reshape(math.prod(array.shape[:-1]), array.shape[-1])

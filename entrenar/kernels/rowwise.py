@@ -189,7 +189,7 @@ def _softmax(t: int, _: Scratch, logits: OutRows, log_sums: OutFloats) -> None:
 def softmax(logits: Array) -> Array:
     "Overwrite `logits` [T, V] with probabilities, and return the log of each row's denominator."
     log_sums = np.empty(len(logits), np.float32)
-    _softmax(len(logits), logits, log_sums)
+    _softmax(len(logits), logits, log_sums, grain=1 + 8192 // (1 + logits.shape[1]))
     return log_sums
 
 

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['FLOAT', 'INT', 'FLOATS', 'INTS', 'VECTOR', 'Vector', 'VectorType', 'spread', 'lowering', 'llvm', 'splat', 'sqrt',
-           'maximum', 'total', 'largest', 'load', 'load_padded', 'store', 'emit_load', 'emit_store', 'exp', 'transpose']
+           'maximum', 'total', 'largest', 'load', 'load_padded', 'store', 'emit_load', 'prefetch', 'emit_store', 'exp',
+           'transpose']
 
 # %% ../../nbs/01_kernels/01_vectors.ipynb #0391033d
 import operator
@@ -179,6 +180,16 @@ def _load(builder: Any, array: Any, at: Any, fill: Any = None) -> Any:
 @lowering(load_padded, VECTOR, types.Array, types.int64)
 def _load_padded(builder: Any, array: Any, at: Any) -> Any:
     return builder.load(builder.bitcast(builder.gep(array.data, [at]), FLOATS.as_pointer()), align=1)
+
+
+def prefetch(array: Array, at: int) -> None:
+    "Start to bring a place into cache. It may lie past the array's end."
+
+
+@lowering(prefetch, types.none, types.Array, types.int64)
+def _prefetch(builder: Any, array: Any, at: Any) -> None:
+    place = builder.bitcast(builder.gep(array.data, [at]), ir.IntType(8).as_pointer())
+    llvm(builder, "prefetch.p0", ir.VoidType(), place, INT(0), INT(3), INT(1))
 
 
 @lowering(store, types.none, types.Array, types.int64, VECTOR)
