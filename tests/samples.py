@@ -60,6 +60,29 @@ RECIPES = {
 }  # fmt: skip
 
 
+# It has no [otlp] and no export_path, so that no damage can send or write anything beyond the fuzzer's folder.
+BUDGETS = """
+assertion = [
+    {name = "a", type = "critical_path", max_duration_ms = 1e9}, {name = "b", type = "span_count", max_spans = 9000},
+    {name = "c", type = "memory_usage", max_bytes = 1e12, tracking_mode = "rss", fail_on_violation = false},
+    {name = "d", type = "anti_pattern", pattern = "TightLoop", threshold = 1.0, enabled = true},
+    {name = "e", type = "anti_pattern", pattern = "GodProcess"},
+]
+lamport_clock = {enabled = true, env_var = "CLOCK", propagate_across_fork = true}
+compression = {algorithm = "rle", min_file_size_kb = 1000}
+ci = {fail_fast = false, export_format = "json", compare_with_baseline = true}
+
+[semantic_equivalence]
+baseline_dir = "golden"
+min_confidence = 0.9
+check_write_patterns = true
+check_file_operations = true
+check_output_correctness = true
+expected_speedup_min = 0.5
+expected_speedup_max = 2.0
+"""
+
+
 def _models():
     for kind in "qwen3", "gemma3_text", "gpt2", "bert":
         model = ARCHITECTURES[kind]((DECODERS | ENCODERS)[kind])
@@ -136,6 +159,8 @@ def make_samples(command):
         Path(f"{name}.yaml").write_text(yaml.safe_dump(json.loads(json.dumps(settings))))
     for name in "table", "classify", "tune":
         command(f"train {name}.yaml --set output.dir={name}")
+    Path("budgets.toml").write_text(BUDGETS)
+    command(f"{_CHECK} --record-golden")
     command("export llama --adapter lora --adapter-only -o lora.gguf")
     try:
         en.train("tune.yaml", ["output.dir=stopped"], callbacks=[_Stop()])
@@ -156,6 +181,7 @@ def _scores(model, data="rows.csv"):
     return [f"eval {model} --data {data}", f"predict {model} --data {data} -o out/rows.csv"]
 
 
+_CHECK = "check tune --budgets budgets.toml"
 _TO_GGUF, _MERGE = "export llama -o out/m.gguf", "merge shards llama -o out/m"
 # For each reader: the files to damage, as patterns, and the commands to run then.
 READERS = {
@@ -200,5 +226,7 @@ READERS = {
         (f"stopped/{files}", ["train tune.yaml --set output.dir=stopped --resume"])
         for files in ("checkpoints/step-2/*", "checkpoints/step-2/state.json", "[ms]*.*")
     ],
-    "run": [("tune/[ms]*.*", ["inspect tune", "monitor tune --once", "eval tune --data chat.jsonl"])],
+    "trace": [("tune/trace.json tune/metrics.jsonl golden/*.json", [_CHECK, "check tune --trace out/all.json"])],
+    "budgets": [("budgets.toml", [_CHECK])],
+    "run": [("tune/[ms]*.*", ["compare tune classify","inspect tune", "monitor tune --once", "eval tune --data chat.jsonl"])],
 }  # fmt: skip

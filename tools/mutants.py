@@ -31,13 +31,16 @@ from gates import LIMITS
 ROOT = Path(__file__).parents[1]
 # The modules to mutate. Beside its own chapter, each meets these files in tests/, or those of their tests that match a pattern.
 TESTS = {
-    "autograd/*": ("values autograd", ""),
+    "autograd/*": ("values autograd savings", ""),
     "optim/*": ("values optim", ""),
     "lora/*": ("lora models", ""),
     "quant/*": ("quant_values quant", ""),
     "merge/*": ("merge merge_adapters merge_methods merge_parts merge_recipes", ""),
     "kernels/updates": ("values optim", "recorded.*(SGD|Ada|RMS)|compiled|clipping|lamb|saved_state"),
     "kernels/products": ("kernels", "matmul|tuning|bounds"),
+    "kernels/tiles": ("kernels", "matmul|tuning|bounds"),
+    "kernels/integers": ("integers", ""),
+    "kernels/head": ("autograd savings", "head"),
     "kernels/stored": ("runs kernels", "float16|stored|letting|bounds|matmul"),
     "kernels/scatter": ("values autograd", "embedding|edges|stored"),
     "kernels/rowwise": ("values autograd kernels", "norms|rope|head|dropout_|erf|nan|bounds"),
@@ -270,7 +273,7 @@ def main() -> bool:
         ]
         if not sample or in_child(Survey({mutant.module for mutant in sample}).run, 1800, quiet=False):
             sys.exit("There must be some mutants, and the tests must pass without them.")
-        outcomes = Counter(verdict(mutant) for mutant in sorted(sample, key=lambda m: (m.module, m.line)))
+        outcomes = Counter(map(verdict, sample))
     share = 100 * (outcomes["killed"] + outcomes["hung"]) / len(sample)
     wanted = LIMITS.getfloat("mutants_killed_above")
     print(f"Seed {options.seed}, {len(sample)} of {len(every):,} places: {dict(outcomes)}.")

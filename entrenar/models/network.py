@@ -14,7 +14,7 @@ import pydantic
 from .. import nn
 from ..autograd import Tensor, fused, is_grad_enabled, mixed_precision, record
 from ..autograd.random import narrowed
-from ..base.errors import near, printable
+from ..base.errors import InputError, brief, near, printable
 from ..base.files import parse_settings
 from ..data.tokenizer import Tokenizer
 from ..kernels import Array, as_array
@@ -51,6 +51,14 @@ class Settings(pydantic.BaseModel):
     @classmethod
     def read(cls, config: dict[str, Any], place: object) -> Self:
         self = parse_settings(cls, cls.prepare(config), place)
+        for name, value in [
+            *self,
+            *(pair for _, part in self if isinstance(part, pydantic.BaseModel) for pair in part),
+        ]:
+            if isinstance(value, int | float) and not abs(value) < (
+                2**31 if isinstance(value, int) else 1e30
+            ):
+                raise InputError(f"{place}: {name} = {brief(value)} is not supported. Give a smaller number.")
         self.settle(place)
         return self
 

@@ -15,13 +15,17 @@ from typing import Any
 
 import jinja2
 
-from ..base.errors import clock, near
+from ..base.errors import clock, near, relying_on
 from ..base.files import read_text, write_text
 from .plots import draw
 from .run import Run
 from .snapshot import epoch_table
 
 # %% ../../nbs/14_monitor/03_report.ipynb #c243633d
+_COST = "{total_cost_usd:.3g} USD, at {rate_per_hour_usd:.3g} an hour ({rate_source})"
+_ENERGY = "{joules_total:,.1f} J ({source}: {method})"
+
+
 def scores(metrics: dict[str, Any]) -> str:
     "Metrics in a line."
     return ", ".join(
@@ -32,7 +36,11 @@ def scores(metrics: dict[str, Any]) -> str:
 
 def facts(run: Run) -> dict[str, str]:
     "The headline facts of a run, as text."
-    summary = run.summary
+    with relying_on(run.path / "summary.json"):
+        return _facts(run, run.summary)
+
+
+def _facts(run: Run, summary: dict[str, Any]) -> dict[str, str]:
     folds = summary.get("cross_validation", {}).get("metrics", {})
     found = {
         "status": run.status + f" ({summary.get('stop_reason')})" * bool(summary.get("stop_reason")),
@@ -52,6 +60,8 @@ def facts(run: Run) -> dict[str, str]:
         },
         "time": "seconds" in summary and clock(summary["seconds"]),
         "peak memory": "peak_memory_bytes" in summary and f"{summary['peak_memory_bytes'] / 1e9:.2f} GB",
+        "cost": "cost" in summary and _COST.format(**summary["cost"]),
+        "energy": "energy" in summary and _ENERGY.format(**summary["energy"]),
         "ranks": "distributed" in summary
         and "{world_size} ({strategy}). Memory and threads are rank 0's".format(**summary["distributed"]),
         "device": f"{summary['device']} ({summary['simd']}, {summary['threads']} threads)",

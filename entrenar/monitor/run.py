@@ -7,6 +7,7 @@ __all__ = ['FORMAT_VERSION', 'Record', 'this_process', 'find_process', 'check_ve
 
 # %% ../../nbs/14_monitor/02_run.ipynb #568d790b
 import json
+import math
 import socket
 import time
 from contextlib import suppress
@@ -97,12 +98,16 @@ class Run:
 
     def _parse(self, line: bytes) -> list[Record]:
         try:
-            pairs = json.loads(line).items() if line.strip() else None
-        except (ValueError, AttributeError):
+            pairs = json.loads(line).items() if line.strip() else ()
+            record = {k: float(v) if v in ("nan", "inf", "-inf") else v for k, v in pairs}
+            math.hypot(
+                *(record[name] for name in ("step", "loss", "val_loss") if name in record)
+            )  # numbers, or it fails
+        except (ValueError, AttributeError, TypeError, OverflowError, RecursionError):
             raise InputError(
                 f"{self.path / 'metrics.jsonl'}, line {len(self._records) + 1} is damaged. Remove it."
             ) from None
-        return [{k: float(v) if v in ("nan", "inf", "-inf") else v for k, v in pairs}] if pairs else []
+        return [record] if record else []
 
     @property
     def steps(self) -> list[Record]:
