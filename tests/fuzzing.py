@@ -4,6 +4,7 @@ Cases run in a child process, under a cap on memory and on CPU time, so that a c
 """
 
 import argparse
+import errno
 import mmap
 import os
 import random
@@ -58,6 +59,8 @@ def fault_in(line):
             else None
         )
     except BaseException as error:  # a panic in the tokenizers library is no Exception
+        if isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG:
+            return None  # `main` words this one
         if isinstance(error, MemoryError) and "--dry-run" in line:
             return None  # a manifest may ask for a model of any size, and the command then says that it does not fit
         frames = [

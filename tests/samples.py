@@ -181,7 +181,7 @@ def _scores(model, data="rows.csv"):
     return [f"eval {model} --data {data}", f"predict {model} --data {data} -o out/rows.csv"]
 
 
-_CHECK = "check tune --budgets budgets.toml"
+_CHECK, _DRY_RUN = "check tune --budgets budgets.toml", "train table.yaml --set data.source={} --dry-run"
 _TO_GGUF, _MERGE = "export llama -o out/m.gguf", "merge shards llama -o out/m"
 # For each reader: the files to damage, as patterns, and the commands to run then.
 READERS = {
@@ -216,7 +216,7 @@ READERS = {
     "data": [
         *[(name, [f"inspect {name}", f"eval llama --data {name}"]) for name in ("chat.jsonl", "mixed.jsonl", "chat.json", "plain.txt")],
         *[
-            (name, [f"inspect {name}", *_scores("table", name), *_scores("classify", name)[:1], f"train table.yaml --set data.source={name} --dry-run"])
+            (name, [f"inspect {name}", *_scores("table", name), _scores("classify", name)[0], _DRY_RUN.format(name)])
             for name in ("rows.csv", "rows.jsonl", "rows.parquet")
         ],
     ],

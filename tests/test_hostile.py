@@ -195,3 +195,47 @@ def test_ids_beyond_the_vocabulary_are_refused(token, tiny, tmp_path, cli):
     assert "line 1" in cli("eval", tiny, "--data", rows, status=2).err
     with pytest.raises(IndexError, match="0 to 306"):
         en.load_model(tiny)([[5, token]])
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    "name, changes, message",
+    [
+        ("config.json", {"max_position_embeddings": 2**63}, "smaller number"),
+        ("config.json", {"rope_theta": float("inf")}, "smaller number"),
+        ("tokenizer_config.json", {"eos_token": "\ud800"}, "surrogate"),
+        ("tokenizer.json", {"model": {"type": "WordLevel", "vocab": {}, "unk_token": "?"}}, "cannot be read"),
+        (
+            "tokenizer.json",
+            {"model": {"type": "WordLevel", "vocab": {"?": 999}, "unk_token": "?"}},
+            "beyond the model's",
+        ),
+    ],
+)
+def test_what_the_fuzzer_found_in_models(name, changes, message, tiny, tmp_path, cli):
+    edit(shutil.copytree(tiny, tmp_path / "copy") / name, **changes)
+    assert message in cli("generate", tmp_path / "copy", "cat", status=2).err
+
+
+def test_a_changed_state_is_passed_over_and_an_unknown_panel_is_not_used(job, cli):
+    en.train(job, ["training.checkpoint.save_every=1"])
+    edit(job.parent / "run/checkpoints/step-3/state.json", trainer={})
+    edit(
+        job.parent / "run/checkpoints/step-2/state.json",
+        kernels={"width": 10**9, "depth": 10**9},
+        checksum=None,
+    )
+    said = cli(
+        "train", job, "--set", "training.checkpoint.save_every=1", "--set", "training.epochs=2", "--resume"
+    ).err
+    assert "Passing over run/checkpoints/step-3" in said and "Resuming from run/checkpoints/step-2" in said
+    assert en.Run("run").summary["kernels"]["depth"] < 10**4
+    edit(job.parent / "run/summary.json", final=5)
+    assert "summary.json is damaged" in cli("inspect", "run", status=2).err
+
+
+def test_a_path_that_is_too_long(cli):
+    assert "is too long" in cli("monitor", "a" * 5000, status=2).err

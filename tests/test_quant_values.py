@@ -199,7 +199,21 @@ def awkward():
 
 
 # These are our own bytes, and say nothing of quality. Renew one only for a change that the tests beside ggml accept.
-CHECKSUMS = {'q4_0': 134135076, 'q4_1': 3133265660, 'q5_0': 3103043908, 'q5_1': 1060726742, 'q8_0': 2333612977, 'q4_k': 1606720885, 'q5_k': 2075972273, 'q6_k': 376494187, 'nf4': 4130343687, 'nf4_single': 1109013811, 'int2': 3328499293, 'uint4': 3694985115, 'int8_channel': 1299884238}  # fmt: skip
+CHECKSUMS = {
+    "q4_0": 134135076,
+    "q4_1": 3133265660,
+    "q5_0": 3103043908,
+    "q5_1": 1060726742,
+    "q8_0": 2333612977,
+    "q4_k": 1606720885,
+    "q5_k": 2075972273,
+    "q6_k": 376494187,
+    "nf4": 4130343687,
+    "nf4_single": 1109013811,
+    "int2": 3328499293,
+    "uint4": 3694985115,
+    "int8_channel": 1299884238,
+}
 
 
 @pytest.mark.parametrize("type", CHECKSUMS)

@@ -157,7 +157,7 @@ def parse_settings(kind: type[Settings], values: Any, place: object) -> Settings
         return kind.model_validate(values)
     except pydantic.ValidationError as error:
         fault = error.errors()[0]
-        key = ".".join(map(str, fault["loc"]))
+        key = ".".join(map(str, fault["loc"]))[:200]
         if fault["type"] == "missing":
             raise InputError(f"{place} lacks '{key}'. Add it, or fetch the file again.") from None
         raise InputError(

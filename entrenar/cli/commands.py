@@ -8,6 +8,7 @@ __all__ = ['app', 'ManifestFile', 'Overrides', 'Model', 'Adapter', 'Data', 'Form
            'inspect', 'main']
 
 # %% ../../nbs/19_cli/03_commands.ipynb #3547c3f7
+import errno
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,7 +17,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import __version__
-from ..base.errors import InputError, RunError, near, printable, say
+from ..base.errors import InputError, RunError, brief, near, printable, say
 from ..base.types import FILE_TYPES, FLOAT_TYPES, OWN_TYPES
 
 # %% ../../nbs/19_cli/03_commands.ipynb #c418f71d
@@ -347,8 +348,14 @@ def main() -> None:
         app(prog_name="entrenar")
     except (InputError, RunError, OSError, MemoryError) as error:
         memory = f"Out of memory ({error}). Lower data.max_length, or use a smaller model."
-        print(printable(memory if isinstance(error, MemoryError) else str(error)), file=sys.stderr)
+        long_name = isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG
+        message = (
+            f"The path {brief(getattr(error, 'filename', ''))} is too long. Check it."
+            if long_name
+            else str(error)
+        )
+        print(printable(memory if isinstance(error, MemoryError) else message), file=sys.stderr)
         bad_input = isinstance(error, InputError | FileNotFoundError | PermissionError | NotADirectoryError)
-        sys.exit(2 if bad_input else 1)
+        sys.exit(2 if bad_input or long_name else 1)
     except KeyboardInterrupt:
         sys.exit(130)
