@@ -10,7 +10,8 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
-from lora import HERE, REUSE_PAGES, measure
+from contest import REUSE_PAGES, measure
+from targets import HERE
 
 MODEL, PEER_STEPS = "sentence-transformers/all-MiniLM-L6-v2", 101
 

@@ -8,7 +8,8 @@ import time
 from pathlib import Path
 
 import numpy as np
-from lora import HERE, MODEL, REUSE_PAGES, contenders, measure
+from contest import MODEL, REUSE_PAGES, contenders, measure
+from targets import HERE
 
 import entrenar as en
 from entrenar.data.tokenizer import train_tokenizer
