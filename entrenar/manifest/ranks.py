@@ -15,10 +15,10 @@ from typing import Any
 from ..base.errors import InputError, say
 from ..base.files import PathLike, remove
 from ..base.spans import active, name_process
-from ..base.traces import tracing
 from ..distributed.launching import launch
 from ..distributed.sharding import STRATEGIES
 from ..distributed.world import World, joined, launched
+from .accounting import traced
 from .job import Job, Source, model_fingerprint
 from .parts import total_batch_size
 from .reading import load_manifest
@@ -100,7 +100,7 @@ def _follow(m: Manifest, world: World) -> None:
     started, batch_size = world.exchange()[0]
     job = Job(m, datetime.datetime.fromisoformat(started), world, batch_size)
     while (fold := world.exchange()[0]) is not None:
-        with tracing(str(m.output.dir), f"rank-{world.rank}") as tracer:
+        with traced(m, str(m.output.dir), f"rank-{world.rank}") as tracer:
             tracer.saving = False  # the leader writes it
             trainer = job.trainer([job.rows, *job.folds()][fold])
             assert isinstance(trainer, SharedTrainer)
