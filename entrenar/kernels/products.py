@@ -84,8 +84,8 @@ def _cut(
 ) -> tuple[int, Array]:
     "How many blocks there are, and the sizes that each needs to know."
     if m <= 32 and not transposed:  # the time goes in reading the right side, so read long runs of it
-        width, depth = min(768, -(-n // threads)), 64
-    width = -(-min(width, n) // WIDTH) * WIDTH
+        width, depth = 768, 64
+    width = -(-min(width, -(-n // threads)) // WIDTH) * WIDTH
     across = -(-n // width)
     down = max(-(-m // 1024), 1 if across % threads == 0 else -(-2 * threads // across))
     height = max(-(-m // (down * tiles.TILE)), 4) * tiles.TILE

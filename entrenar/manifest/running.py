@@ -184,8 +184,11 @@ def _carry_out(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Call
     m, folds = job.m, job.folds()
     model: Any = trainer.model
     tokens = trainer.loader.token_budget if unit_of(trainer) == "tokens" else trainer.loader.batch_size
+    bits = 16 if trainer.mixed_precision == "auto" else 32
     choice = (
-        fastest(model, tokens, m.training.deterministic) if m.training.benchmark else replace(kernels.tuning)
+        fastest(model, tokens, m.training.deterministic, bits)
+        if m.training.benchmark
+        else replace(kernels.tuning)
     )
     with tuned(choice), log.recording(trainer):
         say(

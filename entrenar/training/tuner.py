@@ -40,12 +40,12 @@ def candidates(same_bits: bool) -> list[Tuning]:
     return [now, *widths] if same_bits else [now, *widths, *others, Tuning(blas=True)]
 
 
-def _seconds(choice: Tuning, weights: list[tuple[Stored, int]], tokens: int) -> float:
+def _seconds(choice: Tuning, weights: list[tuple[Stored, int]], tokens: int, bits: int) -> float:
     total = 0.0
     with tuned(choice):
         for weight, uses in weights:
             x, started = np.ones((tokens, weight.shape[1]), np.float32), time.perf_counter()
-            kernels.matmul(kernels.matmul(x, weight, transposed=True), weight)
+            kernels.matmul(kernels.matmul(x, weight, True, bits=bits), weight, bits=bits)
             total += uses * (time.perf_counter() - started)
     return total
 
@@ -60,10 +60,16 @@ def _distinct_weights(model: nn.Module) -> list[tuple[Stored, int]]:
     return [(top, uses[shape] * shape[0] // top.shape[0]) for shape, top in tops.items()]
 
 
-def fastest(model: nn.Module, tokens: int, same_bits: bool = False) -> Tuning:
-    "The fastest way to compute the model's products on this many tokens."
+def fastest(model: nn.Module, tokens: int, same_bits: bool = False, bits: int = 32) -> Tuning:
+    "The fastest way to compute the model's products on this many tokens, where `bits` are enough."
     weights, choices = _distinct_weights(model), candidates(same_bits)
-    question = [(w.shape, w.format, uses) for w, uses in weights], tokens, choices, kernels.get_num_threads()
+    question = (
+        [(w.shape, w.format, uses) for w, uses in weights],
+        tokens,
+        bits,
+        choices,
+        kernels.get_num_threads(),
+    )
     memory = (
         kernels.cache_folder() / f"tuning-{digest(np.frombuffer(repr(question).encode(), np.uint8))}.json"
     )
@@ -72,7 +78,8 @@ def fastest(model: nn.Module, tokens: int, same_bits: bool = False) -> Tuning:
     say(f"Timing {len(choices)} ways to compute this model's products.")
     own = [choice for choice in choices if not choice.blas]
     trials = [
-        (choice, _seconds(choice, weights, tokens)) for choice in own * 4 + [c for c in choices if c.blas] * 4
+        (choice, _seconds(choice, weights, tokens, bits))
+        for choice in own * 4 + [c for c in choices if c.blas] * 4
     ]
     times = [min(seconds for tried, seconds in trials if tried is choice) for choice in choices]
     best = int(np.argmin(times)) if min(times) < 0.98 * times[0] else 0
