@@ -25,7 +25,9 @@ print(locate(sys.argv[1]))
 
 def prepare(folder, model=MODEL):
     """Write the adapter that all start from, and return the model's folder."""
-    return subprocess.check_output([sys.executable, "-c", PREPARE, model, folder / "start"], text=True).strip()
+    return subprocess.check_output(
+        [sys.executable, "-c", PREPARE, model, folder / "start"], text=True
+    ).strip()
 
 
 def contenders(folder, source, batch_size, lengths):
@@ -34,11 +36,17 @@ def contenders(folder, source, batch_size, lengths):
     system = [rng.randrange(20, 49000) for _ in range(SYSTEM)]
     with data.open("w") as file:
         for prompt, answer in lengths:
-            ids = system[:prompt] + [rng.randrange(20, 49000) for _ in range(max(0, prompt - SYSTEM) + answer)]
+            ids = system[:prompt] + [
+                rng.randrange(20, 49000) for _ in range(max(0, prompt - SYSTEM) + answer)
+            ]
             print(json.dumps({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}), file=file)
     manifest = {
         "model": {"source": source, "device": "cpu"},
-        "data": {"train": str(data), "max_length": 8192, "loader": {"batch_size": batch_size, "shuffle": False}},
+        "data": {
+            "train": str(data),
+            "max_length": 8192,
+            "loader": {"batch_size": batch_size, "shuffle": False},
+        },
         "lora": {"init_from": str(folder / "start")},
         "output": {"dir": str(out / "entrenar")},
     }
@@ -55,7 +63,10 @@ class Contender:
     def __init__(self, command, out, env):
         self.out, self.wall, self.log = out, 0.0, tempfile.TemporaryFile("w+")  # noqa: SIM115
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.log, "text": True}
-        started, self.process = time.perf_counter(), subprocess.Popen(list(map(str, command)), env=os.environ | env, **pipes)
+        started, self.process = (
+            time.perf_counter(),
+            subprocess.Popen(list(map(str, command)), env=os.environ | env, **pipes),
+        )
         self._follow(started)
 
     def _follow(self, started):
@@ -89,7 +100,10 @@ def measure(command, out, env):
 
 def interleave(entries, warm_up, between=lambda: None):
     """Run several jobs, which take a step each in turn, so that all meet the same machine."""
-    running = {name: Contender(command, out, env | {"TAKE_TURNS": "1"}) for name, (command, out, env) in entries.items()}
+    running = {
+        name: Contender(command, out, env | {"TAKE_TURNS": "1"})
+        for name, (command, out, env) in entries.items()
+    }
     while waiting := [each for each in running.values() if each.waiting]:
         for each in waiting:
             time.sleep(0.2)  # so that the last one's threads stop spinning

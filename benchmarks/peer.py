@@ -21,7 +21,9 @@ def main(source, adapter, data, batch_size, way, out, *options):
     )
     base = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, quantization_config=four_bits)
     model = (base if full else PeftModel.from_pretrained(base, adapter, is_trainable=True)).train()
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-5 if full else 2e-4, fused=True)
+    optimizer = torch.optim.AdamW(
+        [p for p in model.parameters() if p.requires_grad], lr=2e-5 if full else 2e-4, fused=True
+    )
     rows, records = [json.loads(line) for line in Path(data).read_text().splitlines()], []
     for first in range(0, len(rows), int(batch_size)):
         turns.wait()

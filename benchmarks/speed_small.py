@@ -27,16 +27,25 @@ def in_turns(calls, rounds=7, seconds=0.1):
                 call()
                 marks.append(time.perf_counter())
             turns[name].append(np.median(np.diff(marks)))
-    return {name: {"seconds": median(times), "least": min(times), "most": max(times)} for name, times in turns.items()}
+    return {
+        name: {"seconds": median(times), "least": min(times), "most": max(times)}
+        for name, times in turns.items()
+    }
 
 
 def side_by_side(make):
     """`make(library, tensor)` returns a step, whose results are compared before it is timed."""
     steps = {"entrenar": make(en, en.Tensor), "torch": make(torch, torch.tensor)}
     for _ in range(3):
-        np.testing.assert_allclose(*(step().detach().numpy() for step in steps.values()), rtol=1e-3, atol=1e-5)
+        np.testing.assert_allclose(
+            *(step().detach().numpy() for step in steps.values()), rtol=1e-3, atol=1e-5
+        )
     found = in_turns(steps)
-    return {"contenders": found, "seconds": found["entrenar"]["seconds"], "speed": found["torch"]["seconds"] / found["entrenar"]["seconds"]}
+    return {
+        "contenders": found,
+        "seconds": found["entrenar"]["seconds"],
+        "speed": found["torch"]["seconds"] / found["entrenar"]["seconds"],
+    }
 
 
 def fused(library):
@@ -50,8 +59,14 @@ def mlp(_):
     def make(library, tensor):
         nn = library.nn
         model = nn.Sequential(nn.Linear(20, 64), nn.ReLU(), nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 3))
-        model.load_state_dict({name: tensor(start.setdefault(name, p.numpy().copy())) for name, p in model.state_dict().items()})
-        optimizer, inputs, labels = library.optim.AdamW(model.parameters(), **fused(library)), tensor(x), tensor(y)
+        model.load_state_dict(
+            {name: tensor(start.setdefault(name, p.numpy().copy())) for name, p in model.state_dict().items()}
+        )
+        optimizer, inputs, labels = (
+            library.optim.AdamW(model.parameters(), **fused(library)),
+            tensor(x),
+            tensor(y),
+        )
 
         def step():
             optimizer.zero_grad()
@@ -92,7 +107,10 @@ def both_ways(function, *shapes):
         calls |= {f"{name} forward": lambda inputs=inputs: function(*inputs), f"{name} backward": backward}
     np.testing.assert_allclose(*gradients, atol=1e-4 * abs(gradients[1]).max())
     found = in_turns(calls)
-    return {"contenders": found, "backward": found["entrenar backward"]["seconds"] / found["entrenar forward"]["seconds"]}
+    return {
+        "contenders": found,
+        "backward": found["entrenar backward"]["seconds"] / found["entrenar forward"]["seconds"],
+    }
 
 
 def softmax(_):

@@ -48,7 +48,11 @@ def compared(runs, batch_size, lengths):
     speeds = {name: tokens / run["seconds"] for name, run in runs.items()}
     peers = [name for name in runs if name in ("padded", "rows")]
     found = {
-        name: {"tokens_per_second": median(speeds[name]), "slowest": min(speeds[name]), "fastest": max(speeds[name])}
+        name: {
+            "tokens_per_second": median(speeds[name]),
+            "slowest": min(speeds[name]),
+            "fastest": max(speeds[name]),
+        }
         | {"memory": run["memory"], "outside": run["outside"]}
         | {"loss_gap": abs(np.divide(run["losses"], runs[peers[0]]["losses"]) - 1).max()}
         for name, run in runs.items()
@@ -71,7 +75,12 @@ ALL_WAYS = ["padded", "rows", "padded bfloat16", "rows bfloat16"]
 
 def dense(folder):
     """4 rows of 256 tokens. Between rounds of steps, NumPy's BLAS shows what the machine can do."""
-    lengths, rates, x, w = [DENSE] * 4 * 7, [], np.ones((1024, 576), np.float32), np.ones((576, 1536), np.float32)
+    lengths, rates, x, w = (
+        [DENSE] * 4 * 7,
+        [],
+        np.ones((1024, 576), np.float32),
+        np.ones((576, 1536), np.float32),
+    )
 
     def time_blas(out=np.empty((1024, 1536), np.float32)):  # noqa: B008
         marks = [(np.matmul(x, w, out=out), time.perf_counter())[1] for _ in range(60)]
@@ -81,10 +90,20 @@ def dense(folder):
     summary = json.loads((folder / "float32/summary.json").read_text())
     trained = summary["trainable_parameters"]
     attention = 30 * 576 * 128 * (4 + 8)  # layers × width × keys seen, in two products forward and four back
-    rate = (4 * (summary["parameters"] - trained) + 6 * trained + attention) * result["contenders"]["float32"]["tokens_per_second"]
+    rate = (4 * (summary["parameters"] - trained) + 6 * trained + attention) * result["contenders"][
+        "float32"
+    ]["tokens_per_second"]
     versions = {name: importlib.metadata.version(name) for name in ("torch", "transformers", "peft", "numba")}
     about = {"simd": summary["simd"], "threads": summary["threads"], "versions": versions}
-    return result | about | {"gigaflops": rate / 1e9, "blas_gigaflops": median(rates) / 1e9, "share_of_blas": rate / median(rates)}
+    return (
+        result
+        | about
+        | {
+            "gigaflops": rate / 1e9,
+            "blas_gigaflops": median(rates) / 1e9,
+            "share_of_blas": rate / median(rates),
+        }
+    )
 
 
 def chat(folder):
@@ -96,12 +115,20 @@ def chat(folder):
 def full(folder):
     """Every weight trains, on 4 rows of 256 tokens."""
     lengths = [DENSE] * 4 * 5
-    return compared(interleave(entries(folder, MODEL, 4, lengths, ["padded"], ["lora=null", "optimizer.lr=2e-5"]), 2), 4, lengths)
+    return compared(
+        interleave(entries(folder, MODEL, 4, lengths, ["padded"], ["lora=null", "optimizer.lr=2e-5"]), 2),
+        4,
+        lengths,
+    )
 
 
 def larger(folder):
     lengths = [DENSE] * 2 * 5
-    return compared(interleave(entries(folder, "HuggingFaceTB/SmolLM2-360M-Instruct", 2, lengths, ["padded"]), 2), 2, lengths)
+    return compared(
+        interleave(entries(folder, "HuggingFaceTB/SmolLM2-360M-Instruct", 2, lengths, ["padded"]), 2),
+        2,
+        lengths,
+    )
 
 
 def threads(folder):
@@ -112,7 +139,10 @@ def threads(folder):
         for name, (command, out, env) in entries(folder / count, MODEL, 2, lengths, ["padded"]).items():
             jobs[count, name] = command, out, env | {"OMP_NUM_THREADS": count, "NUMBA_NUM_THREADS": count}
     runs = interleave(jobs, 2)
-    return {count: compared({name: run for (its, name), run in runs.items() if its == count}, 2, lengths) for count in counts}
+    return {
+        count: compared({name: run for (its, name), run in runs.items() if its == count}, 2, lengths)
+        for count in counts
+    }
 
 
 def _alone(folder, batch_size, lengths, *settings):

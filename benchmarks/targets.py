@@ -20,7 +20,10 @@ def missed(section, found):
     for key, limit in dict(settings).get(f"benchmark.{section}", {}).items():
         name, _, side = key.partition("_at_")
         verdicts.append(found[name] >= float(limit) if side == "least" else found[name] <= float(limit))
-        print(f"{section:12}{name} {found[name]:.4g}, at {side} {limit}: {'met' if verdicts[-1] else 'MISSED'}", flush=True)
+        print(
+            f"{section:12}{name} {found[name]:.4g}, at {side} {limit}: {'met' if verdicts[-1] else 'MISSED'}",
+            flush=True,
+        )
     return not all(verdicts)
 
 

@@ -12,7 +12,8 @@ from entrenar.autograd.random import keyed
 from entrenar.data import Loader, TokenDataset
 from entrenar.data.batches import TokenBatch
 from entrenar.kernels import head
-from entrenar.models import layout
+from entrenar.kernels.replay import Replay
+from entrenar.models import causal, layout
 from entrenar.models.network import ARCHITECTURES
 from entrenar.training import Trainer
 from families import DECODERS
@@ -118,3 +119,17 @@ def test_a_frozen_head_in_slabs_is_the_plain_one(format, monkeypatch):
     assert_close(ours.grad, theirs.grad)
     with pytest.raises(IndexError):
         fused.linear_loss(ours, weight, fused.against(labels + 1))
+
+
+@pytest.mark.parametrize("adapter", [None, {}, {"use_dora": True}], ids=["base", "lora", "dora"])
+@pytest.mark.parametrize("kind", DECODERS)
+def test_replayed_generation_gives_the_whole_passs_logits(kind, adapter, monkeypatch):
+    model, made, seen = disturb(ARCHITECTURES[kind](DECODERS[kind])).eval(), [], []
+    if adapter is not None:
+        disturb(en.lora.apply(model, rank=2, **adapter))
+    monkeypatch.setattr(causal, "Replay", lambda function: made.append(Replay(function)) or made[0])
+    ids = [5, 6, 7, 7, 7, *PREFIX[:40].tolist()]  # a repeated token proves nothing about a recording
+    tokens = model._continue(ids[:2], lambda logits: seen.append(logits.copy()) or ids[len(seen) + 1])
+    assert [next(tokens) for _ in ids[2:]] == ids[2:]
+    assert_close(seen, model([ids]).numpy()[0, 1:-1])
+    assert made[0].trusted

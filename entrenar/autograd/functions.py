@@ -19,6 +19,7 @@ from .random import next_keys
 from .tape import array_of
 from .tensor import Tensor, as_tensor, record, where
 from ..kernels import Array, Stored
+from ..kernels.replay import remade
 
 # %% ../../nbs/02_gradients/05_functions.ipynb #c89da382
 relu = Tensor.relu
@@ -83,7 +84,11 @@ def embedding(input: Any, weight: Tensor, padding_idx: int | None = None) -> Ten
             gradient[padding_idx] = 0
         return (gradient,)
 
-    value = table.take(ids).reshape(*ids.shape, shape[1]) if isinstance(table, Stored) else table[ids]
+    value = (
+        remade(table.take, ids).reshape(*ids.shape, shape[1])
+        if isinstance(table, Stored)
+        else remade(table.__getitem__, ids)
+    )
     return record(value, (weight,), scatter)
 
 

@@ -7,6 +7,7 @@ __all__ = ['LOGITS_AT_ONCE', 'Score', 'LowRank', 'enough_bits', 'linear', 'norm'
            'against', 'linear_loss']
 
 # %% ../../nbs/02_gradients/07_fused.ipynb #d5520b98
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -21,6 +22,7 @@ from .tape import is_grad_enabled, once
 from .tensor import Tensor, as_tensor, record
 from ..kernels import Array, matmul, rows
 from ..kernels.packed_attention import ALL, Sight
+from ..kernels.replay import noted
 
 # %% ../../nbs/02_gradients/07_fused.ipynb #6205817e
 class LowRank(NamedTuple):
@@ -59,7 +61,7 @@ def linear(input: Any, weight: Tensor, bias: Tensor | None = None, update: LowRa
     (forward, backward), path = enough_bits(weight), update and _Path(update, input)
     y = matmul(rows(input.data), storage_of(weight), True, bits=forward, plus=path and path.plus)
     if bias is not None:
-        y += bias.data
+        noted(operator.iadd, y, bias.data)
 
     def rule(g: Array) -> tuple[Array | None, ...]:
         dy = rows(g)

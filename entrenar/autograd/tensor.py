@@ -8,6 +8,7 @@ __all__ = ['Dims', 'record', 'as_tensor', 'Extremes', 'Tensor', 'where', 'cat', 
 # %% ../../nbs/02_gradients/01_tensor.ipynb #f2e37e66
 import builtins
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from .. import kernels
 from .tape import Node, Recall, Recorded, Rule, array_of, is_grad_enabled
 from ..base.spans import active, lap_forward
 from ..kernels import Array, add, as_array, beside, device_of
+from ..kernels.replay import remade
 
 # %% ../../nbs/02_gradients/01_tensor.ipynb #8a49d020
 Dims = int | Sequence[int] | None
@@ -78,7 +80,7 @@ def _subtract(a: "Tensor", b: "Tensor") -> "Tensor":
 
 def _multiply(a: "Tensor", b: "Tensor") -> "Tensor":
     x, y = a.keep() if b.requires_grad else None, b.keep() if a.requires_grad else None
-    return record(a.data * b.data, (a, b), lambda g: (y and g * y(), x and g * x()))
+    return record(remade(operator.mul, a.data, b.data), (a, b), lambda g: (y and g * y(), x and g * x()))
 
 
 def _divide(a: "Tensor", b: "Tensor") -> "Tensor":

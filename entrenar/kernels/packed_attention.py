@@ -54,6 +54,13 @@ def _copy(source: View, target: OutView) -> None:
 
 
 @helper
+def _clear(target: OutView) -> None:
+    for i in range(len(target)):
+        for j in range(0, target.shape[1], WIDTH):
+            store(target[i], j, splat(0))
+
+
+@helper
 def _attend(
     scratch: Scratch, q: View, k: View, v: View, out: OutView, peaks: OutView, head: int,
     window: int, ahead: int, dropout: float, row_keys: Ints,
@@ -63,6 +70,7 @@ def _attend(
     padded = (size + 31) // 32 * 32
     keys, values = carve(scratch, 0, size, KEYS), carve(scratch, padded * KEYS, KEYS, padded)
     strip = carve(scratch, 2 * padded * KEYS, TILE, KEYS)
+    _clear(out)
     for first in range(max(0, past - window), len(k), KEYS):
         transpose(k[first : first + KEYS], keys)
         _copy(v[first : first + KEYS], values)
@@ -127,7 +135,7 @@ def attention(
 ) -> tuple[Array, Array]:
     "The output [T, H × D], and the log of each softmax's denominator [H, T], which the backward pass needs."
     heads, key_offsets = q.shape[1] // head_size, check_attention(q, k, v, offsets, head_size, sight)
-    out, peaks = np.zeros(q.shape, np.float32), np.zeros((2 * heads, len(q)), np.float32)
+    out, peaks = np.empty(q.shape, np.float32), np.zeros((2 * heads, len(q)), np.float32)
     peaks[::2] = -1e30  # finite, since a query may see nothing of its first block
     _forward(
         (len(offsets) - 1) * heads,
@@ -205,8 +213,11 @@ def _backward(
         slice(key_offsets[order[rank]], key_offsets[order[rank] + 1]),
         slice(key_head * size, key_head * size + size),
     )
+    _clear(dk[seen, shared])
+    _clear(dv[seen, shared])
     for head in range(key_head * group, key_head * group + group):
         own = slice(head * size, head * size + size)
+        _clear(dq[tokens, own])
         _attend_backward(
             scratch, d_out[tokens, own], q[tokens, own], k[seen, shared], v[seen, shared], out[tokens, own],
             log_sums[head : head + 1, tokens], dq[tokens, own], dk[seen, shared], dv[seen, shared],
@@ -220,7 +231,7 @@ def attention_backward(
 ) -> tuple[Array, Array, Array]:  # fmt: skip
     "The gradients of `attention` with respect to `q`, `k` and `v`."
     key_offsets = check_attention(q, k, v, offsets, head_size, sight)
-    dq, dk, dv = (np.zeros(x.shape, np.float32) for x in (q, k, v))
+    dq, dk, dv = (np.empty(x.shape, np.float32) for x in (q, k, v))
     order = np.argsort(offsets[:-1] - offsets[1:])  # longest first, so that the threads finish together
     arrays = map(rows, (d_out, q, k, v, out, log_sums))
     _backward(

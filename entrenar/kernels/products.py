@@ -15,6 +15,7 @@ import numpy as np
 
 from . import integers, tiles
 from .compiler import WIDTH, Array, Bytes, Ints, Kernel, OutRows, Rows, View, named, rows
+from .replay import noted
 from .stored import ROWS, Stored, decode, packing_of
 from .threads import SCRATCH, Scratch, carve, get_num_threads, parallel, past
 from .vectors import load, splat, total, transpose
@@ -177,7 +178,8 @@ def _size(a: Array, b: Array | Stored, transposed: bool, out: Array | None) -> t
 def _without_blocks(a: Array, b: Array | Stored, transposed: bool, m: int, k: int, n: int) -> Array | None:
     "The product, if it is too small or too thin for panels."
     if type(b) is np.ndarray and m * k * n <= SMALL:
-        return np.matmul(a, b.T if transposed else b, dtype=np.float32, order="C")
+        noted(np.matmul, a, b.T if transposed else b, out := np.empty((m, n), np.float32))
+        return out
     if m == 1 and transposed and 0 < k <= SCRATCH:
         b, out = Stored.of(b), np.empty((1, n), np.float32)
         dot = getattr(packing_of(b.format), "dot", _dot)
@@ -213,7 +215,7 @@ def matmul(
         )
         return _in_full(a, Stored.of(b), transposed, out, scale, add_to is not None, bits, plus)
     if scale != 1:
-        out *= scale
+        noted(np.multiply, out, scale, out)
     if add_to is not None:
-        out = np.add(add_to, out, out=add_to)
+        noted(np.add, out, add_to, out := add_to)
     return matmul(*plus, transposed, add_to=out) if plus else out

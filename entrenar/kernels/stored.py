@@ -183,7 +183,9 @@ class Stored:
 
     def decoded(self) -> Array:
         "All the values, as a new float32 array."
-        return self.take(np.arange(as_matrix(self.shape)[0])).reshape(self.shape)
+        out = np.empty(as_matrix(self.shape), np.float32)
+        _decode_row(len(out), self.data, self.code, np.arange(len(out)), out, grain=32)
+        return out.reshape(self.shape)
 
     def let_go(self) -> None:
         "If the bytes are mapped from a file, stop holding them in memory. They are read again on their next use."

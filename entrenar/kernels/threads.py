@@ -25,6 +25,7 @@ from numba.extending import intrinsic
 
 from ..base.errors import InputError
 from .compiler import Array, Kernel, helper, kernel
+from .replay import noted
 
 # %% ../../nbs/01_kernels/02_threads.ipynb #4166e906
 Board = Annotated[Array, types.Array(types.int64, 1, "C")]
@@ -227,7 +228,7 @@ def parallel(function: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(function)
     def run(items: int, *arguments: Any, grain: int = 1) -> None:
-        _pool.run(launcher, items, grain, arguments)
+        noted(_pool.run, launcher, items, grain, arguments)
 
     return run
 

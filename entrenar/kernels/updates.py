@@ -7,6 +7,7 @@ __all__ = ['CHUNK', 'places', 'elementwise', 'sgd', 'adam', 'rmsprop', 'shrink',
 
 # %% ../../nbs/01_kernels/09_updates.ipynb #b4aec83c
 import inspect
+import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -14,6 +15,7 @@ import numpy as np
 from numba.extending import overload
 
 from .compiler import WIDTH, Array, Floats, OutFloats
+from .replay import remade
 from .threads import Scratch, parallel
 from .vectors import load, maximum, splat, sqrt, store, total
 
@@ -124,7 +126,7 @@ def add(a: Array, b: Array) -> Array:
     "`a + b`, on all the cores where that pays."
     alike = a.size > 8 * CHUNK and type(a) is type(b) is np.ndarray and a.shape == b.shape
     if not (alike and a.dtype == b.dtype == np.float32):
-        return a + b
+        return remade(operator.add, a, b)
     out = np.empty(a.shape, np.float32)
     _add(-(-a.size // CHUNK), a.ravel(), b.ravel(), out.ravel(), grain=2)
     return out

@@ -6,7 +6,8 @@
 __all__ = ['LEAST_SHARED', 'sample', 'CausalLM', 'is_untrained']
 
 # %% ../../nbs/09_models/03_causal.ipynb #154d6a13
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from ..base.errors import InputError
 from ..data.batches import TokenBatch
 from ..data.chat import Message
 from ..kernels import Array
+from ..kernels.replay import Replay
 from .layout import Cache, Layout
 from .network import Network
 
@@ -91,16 +93,21 @@ class CausalLM(Network):
         return np.concatenate([self.lm_head(hidden[chunk]).argmax(-1).numpy() for chunk in chunks])
 
     @no_grad()
-    def _next_logits(self, ids: Sequence[int], cache: Cache) -> Array:
-        layout = Layout(
-            np.array([0, len(ids)]),
-            cache.length + np.arange(len(ids)),
-            cache,
-            wanted=np.array([len(ids) - 1]),
+    def _last_logits(self, ids: Array, positions: Array, cache: Cache) -> Array:
+        layout = Layout(np.array([0, len(ids)]), positions, cache, wanted=np.array([len(ids) - 1]))
+        return self.lm_head(self.hidden(ids, layout)).numpy()[0]
+
+    def _continue(self, ids: Sequence[int], pick: Callable[[Array], int]) -> Iterator[int]:
+        "Tokens without end. All but the first few come from a replay of the same kernels."
+        cache, token, position = Cache(), np.zeros(1, np.int64), np.zeros(1, np.int64)
+        logits, step = (
+            self._last_logits(np.array(ids), np.arange(len(ids)), cache),
+            Replay(lambda: self._last_logits(token, position, cache)),
         )
-        hidden = self.hidden(np.array(ids), layout)
-        cache.length += len(ids)
-        return self.lm_head(hidden).numpy()[0]
+        for cache.length in itertools.count(len(ids)):
+            yield (picked := pick(logits))
+            token[0], position[0] = picked, cache.length
+            logits = step(picked)
 
     def generate_ids(
         self,
@@ -120,15 +127,14 @@ class CausalLM(Network):
             raise InputError(
                 "max_tokens and temperature must be at least 0, and top_p above 0 and at most 1."
             )
-        cache = Cache()
         rng = np.random.default_rng(seed)
         stops = self.tokenizer.stop_ids if self.tokenizer else []
+        tokens = self._continue(ids, lambda logits: sample(logits, temperature, top_p, rng))
         with nn.module.evaluating(self):
-            for _ in range(min(max_tokens, self.max_length - len(ids))):
-                ids = [sample(self._next_logits(ids, cache), temperature, top_p, rng)]
-                if ids[0] in stops:
+            for token in itertools.islice(tokens, min(max_tokens, self.max_length - len(ids))):
+                if token in stops:
                     return
-                yield ids[0]
+                yield token
 
     def stream(
         self, prompt: str | Sequence[Message], max_tokens: int = 256, **sampling: Any

@@ -8,6 +8,7 @@ __all__ = ['Angles', 'DecoderSettings', 'Attention', 'MLP', 'Layer', 'Decoder']
 # %% ../../nbs/09_models/04_decoder.ipynb #abb17068
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 import pydantic
 from pydantic import PositiveInt
 
@@ -15,6 +16,7 @@ from .. import nn
 from ..autograd import Tensor, fused
 from ..base.errors import InputError
 from ..kernels import Array, beside
+from ..kernels.replay import remade
 from .causal import CausalLM
 from .layout import Block, Layout
 from .network import ACTIVATIONS, Settings
@@ -177,9 +179,12 @@ class Decoder(CausalLM):
     def embed(self, ids: Array) -> Tensor:
         return self.model.embed_tokens(ids)
 
+    def _angles(self, rope: Rope, positions: Array) -> Array:
+        return np.stack(rope.angles(positions, self.settings.head_dim, self.max_length))
+
     def hidden(self, ids: Array, layout: Layout) -> Tensor:
         c, x, layout.angles = self.settings, self.embed(ids), {}
         for sliding in {bool(layer.self_attn.window) for layer in self.model.layers}:
-            found = c.rope(sliding).angles(layout.positions, c.head_dim, self.max_length)
-            layout.angles[sliding] = tuple(beside(part, x.data) for part in found)
+            found = remade(self._angles, c.rope(sliding), layout.positions)
+            layout.angles[sliding] = tuple(beside(found, x.data))
         return self.model.norm(layout.through(self.model.layers, x))

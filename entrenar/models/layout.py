@@ -13,12 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from .. import nn
+from .. import kernels, nn
 from ..autograd import Tensor, fused
 from ..autograd.random import narrowed
 from ..autograd.recomputing import recomputed
 from ..data.batches import TokenBatch
 from ..kernels import Array
+from ..kernels.packed_attention import ALL, Sight
+from ..kernels.replay import remade
 from ..nn.functional import embedding
 
 # %% ../../nbs/09_models/15_layout.ipynb #208880e7
@@ -29,20 +31,16 @@ class Cache:
         self.length = 0
         self._arrays: dict[nn.Module, Array] = {}
 
-    def room(self, layer: nn.Module, end: int, like: Array) -> Array:
-        "A layer's keys and values [2, T, width], with room for `end` tokens."
-        held = self._arrays.get(layer)
+    def attend(self, layer: Any, q: Array, k: Array, v: Array, window: int | None) -> Array:
+        "Add new tokens' keys and values, and attend to all of them."
+        end, held = self.length + len(k), self._arrays.get(layer)
         if held is None or held.shape[1] < end:
-            self._arrays[layer] = np.empty_like(like, shape=(2, 2 * end, like.shape[1]), order="C")
+            self._arrays[layer] = np.empty_like(k, shape=(2, 2 * end, k.shape[1]), order="C")
             self._arrays[layer][:, : self.length] = 0 if held is None else held[:, : self.length]
-        return self._arrays[layer]
-
-    def extend(self, layer: nn.Module, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        "Add new tokens' keys and values, and return all of them."
-        end = self.length + len(k)
-        keys, values = self.room(layer, end, k.data)
-        keys[self.length : end], values[self.length : end] = k.data, v.data
-        return Tensor(keys[:end]), Tensor(values[:end])
+        keys, values = self._arrays[layer][:, :end]
+        keys[self.length :], values[self.length :] = k, v
+        sight = Sight(min(window or ALL, ALL), key_offsets=np.array([0, end]))
+        return kernels.attention(q, keys, values, np.array([0, len(q)]), layer.head_size, sight)[0]
 
 # %% ../../nbs/09_models/15_layout.ipynb #6bd1c8ae
 class Block(nn.Module):
@@ -89,11 +87,10 @@ class Layout:
         self, layer: Any, q: Tensor, k: Tensor, v: Tensor, window: int | None = None, causal: bool = True
     ) -> Tensor:
         "Attention for a layer that has a `head_size` and a `dropout`."
-        key_offsets = None
         if self.cache is not None:
-            k, v = self.cache.extend(layer, k, v)
-            key_offsets = np.array([0, len(k)])
-        elif self.seen is not None:
+            return Tensor(remade(self.cache.attend, layer, q.data, k.data, v.data, window))
+        key_offsets = None
+        if self.seen is not None:
             k, v, key_offsets = embedding(self.seen[0], k), embedding(self.seen[0], v), self.seen[1]
         return fused.attention(
             q,
