@@ -50,6 +50,49 @@ from .vectors import prefetch
 PIECE = 4096
 
 
+def _readers(name: str, get: Callable[..., Any], runs: int, size: int) -> tuple[Any, Any]:
+    "A format's decoder, and its product with one row."
+
+    def decoder(data: Bytes, code: Ints, top: int, left: int, out: OutView) -> None:
+        for i in range(len(out)):
+            row, target = data[top + i], out[i]
+            for j in range(0, len(target), 32):
+                run = (left + j) >> 5
+                write(target, j, get(row, run // runs * size, run % runs))
+
+    def dot(item: int, _: Scratch, x: Rows, data: Bytes, code: Ints, out: OutRows) -> None:
+        for i in range(item * ROWS, min(item * ROWS + ROWS, out.shape[1])):
+            row, sums = data[i], read(x[0], 0, 0) * 0
+            for block in range(len(row) // size):
+                prefetch(row, block * size + 2048)
+                for run in range(runs):
+                    sums = sums + get(row, block * size, run) * read(x[0], (block * runs + run) * 32, 0)
+            out[0, i] = summed(sums)
+
+    return kernel(named(decoder, name)), parallel(named(dot, name))
+
+
+def _writer(name: str, put: Callable[..., Any], values: int, size: int, limit: float) -> Any:
+    def encoder(
+        item: int, scratch: Scratch, data: Bytes, code: Ints, width: int, out: OutBytes, faults: OutFloats
+    ) -> None:
+        i, part = divmod(item, (width + PIECE - 1) // PIECE)
+        piece = carve(scratch, 16, 1, min(PIECE, width - part * PIECE))
+        decode(data, code, i, part * PIECE, piece)
+        x, spare = piece[0], carve(scratch, 0, 1, 16)[0]
+        row = out[i, part * (PIECE // values * size) :][: len(x) // values * size]
+        row[:] = 0
+        beyond = read(x, 0, 0) * 0
+        for j in range(0, len(x), 32):
+            beyond = less(magnitude(read(x, j, 0)), limit, beyond, 1)
+        for block in range(len(x) // values):
+            put(x, block * values, row, block * size, spare)
+        if summed(beyond):
+            faults[0] = 1
+
+    return parallel(named(encoder, name))
+
+
 class Blocks(Packing):
     "A format in which each `values` neighbours in a row take `size` bytes."
 
@@ -63,43 +106,8 @@ class Blocks(Packing):
         put: Callable[..., Any],
     ) -> None:
         self.name, self.values, self.size = name, values, size
-        get, put, runs = inlined(named(get, name)), inlined(named(put, name)), values // 32
-
-        def decoder(data: Bytes, code: Ints, top: int, left: int, out: OutView) -> None:
-            for i in range(len(out)):
-                row, target = data[top + i], out[i]
-                for j in range(0, len(target), 32):
-                    run = (left + j) >> 5
-                    write(target, j, get(row, run // runs * size, run % runs))
-
-        def dot(item: int, _: Scratch, x: Rows, data: Bytes, code: Ints, out: OutRows) -> None:
-            for i in range(item * ROWS, min(item * ROWS + ROWS, out.shape[1])):
-                row, sums = data[i], read(x[0], 0, 0) * 0
-                for block in range(len(row) // size):
-                    prefetch(row, block * size + 2048)
-                    for run in range(runs):
-                        sums = sums + get(row, block * size, run) * read(x[0], (block * runs + run) * 32, 0)
-                out[0, i] = summed(sums)
-
-        def encoder(
-            item: int, scratch: Scratch, data: Bytes, code: Ints, width: int, out: OutBytes, faults: OutFloats
-        ) -> None:
-            i, part = divmod(item, (width + PIECE - 1) // PIECE)
-            piece = carve(scratch, 16, 1, min(PIECE, width - part * PIECE))
-            decode(data, code, i, part * PIECE, piece)
-            x, spare = piece[0], carve(scratch, 0, 1, 16)[0]
-            row = out[i, part * (PIECE // values * size) :][: len(x) // values * size]
-            row[:] = 0
-            beyond = read(x, 0, 0) * 0
-            for j in range(0, len(x), 32):
-                beyond = less(magnitude(read(x, j, 0)), limit, beyond, 1)
-            for block in range(len(x) // values):
-                put(x, block * values, row, block * size, spare)
-            if summed(beyond):
-                faults[0] = 1
-
-        self.decoder, self._encoder = kernel(named(decoder, name)), parallel(named(encoder, name))
-        self.dot = parallel(named(dot, name))
+        self.decoder, self.dot = _readers(name, inlined(named(get, name)), values // 32, size)
+        self._encoder = _writer(name, inlined(named(put, name)), values, size, limit)
 
     def layout(self, height: int, width: int) -> tuple[int, int]:
         if width % self.values:
