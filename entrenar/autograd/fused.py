@@ -59,7 +59,7 @@ def linear(input: Any, weight: Tensor, bias: Tensor | None = None, update: LowRa
 
     shape, wants_dx, x = input.shape, input.requires_grad, input.keep() if weight.requires_grad else None
     (forward, backward), path = enough_bits(weight), update and _Path(update, input)
-    y = matmul(rows(input.data), storage_of(weight), True, bits=forward, plus=path and path.plus)
+    y = matmul(rows(input.data), storage_of(weight), True, bits=forward, plus=path.plus if path else None)
     if bias is not None:
         noted(operator.iadd, y, bias.data)
 

@@ -42,7 +42,7 @@ def _fold(t: int, _: Scratch, logits: OutRows, labels: Ints, top: int, so_far: O
 
 
 def _over_slabs(x: Array, w: Stored, labels: Array, dx: Array | None, bits: int) -> Array:
-    so_far = np.tile(np.float32([-1e30, 0, 0]), (len(x), 1))
+    so_far = np.tile(np.array([-1e30, 0, 0], np.float32), (len(x), 1))
     for top in range(0, len(w.data), WORDS):
         slab = Stored(data := w.data[top : top + WORDS], w.format, (len(data), w.shape[1]))
         weights = matmul(x, slab, True, bits=bits)

@@ -160,7 +160,7 @@ _POWERS = np.concatenate([_POWERS, -_POWERS])
 HAS_HALVES = "f16c" in FEATURES or SIMD == "NEON"  # an instruction that widens float16
 
 
-def _widened(bits: int) -> float:
+def _widened(bits: Any) -> float:
     return float(np.uint16(bits).view(np.float16))
 
 
