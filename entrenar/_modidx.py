@@ -34,6 +34,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                  'entrenar/autograd/fused.py'),
                                          'entrenar.autograd.fused._composed': ( '02_gradients/fused.html#_composed',
                                                                                 'entrenar/autograd/fused.py'),
+                                         'entrenar.autograd.fused._held_for_scores': ( '02_gradients/fused.html#_held_for_scores',
+                                                                                       'entrenar/autograd/fused.py'),
                                          'entrenar.autograd.fused._outer': ('02_gradients/fused.html#_outer', 'entrenar/autograd/fused.py'),
                                          'entrenar.autograd.fused.activate': ( '02_gradients/fused.html#activate',
                                                                                'entrenar/autograd/fused.py'),

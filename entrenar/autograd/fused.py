@@ -18,7 +18,7 @@ from .. import kernels
 from . import functions
 from .parameter import storage_of
 from .random import next_keys
-from .tape import is_grad_enabled, once
+from .tape import Recall, is_grad_enabled, mixed_precision, once
 from .tensor import Tensor, as_tensor, record
 from ..kernels import Array, matmul, rows
 from ..kernels.packed_attention import ALL, Sight
@@ -129,6 +129,13 @@ def rope(x: Tensor, cos: Array, sin: Array) -> Tensor:
     return record(kernels.rotate(x.data, cos, sin), (x,), lambda g: (kernels.rotate(g, cos, sin, -1.0),))
 
 
+def _held_for_scores(*inputs: Tensor) -> list[Recall]:
+    "The scores must be the same both ways, so even the forward pass starts from what is held. Then `auto` wants float16's digits."
+    precision = kernels.precision.get()
+    with mixed_precision("float16" if precision == "auto" else precision):
+        return [x.keep() for x in inputs]
+
+
 def attention(
     q: Tensor, k: Tensor, v: Tensor, offsets: Array, head_size: int,
     window: int | None = None, causal: bool = True, dropout: float = 0.0, key_offsets: Array | None = None,
@@ -136,7 +143,7 @@ def attention(
     "Attention within each of the sequences that `offsets` marks. A query sees at most `window` keys up to its own."
     keys = next_keys(len(q)).view(np.int64) if dropout else np.empty(0, np.int64)
     sight = Sight(min(window or ALL, ALL), 0 if causal else ALL, dropout, keys, key_offsets)
-    kept = [x.keep() for x in (q, k, v)]  # the scores must be the same both ways, so start from what is held
+    kept = _held_for_scores(q, k, v)
     value, log_sums = kernels.attention(kept[0](), kept[1](), kept[2](), offsets, head_size, sight)
 
     def rule(g: Array) -> tuple[Array, ...]:

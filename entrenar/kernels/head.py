@@ -18,7 +18,7 @@ from .stored import Stored
 from .threads import Scratch, parallel
 
 # %% ../../nbs/01_kernels/16_head.ipynb #41d5b9c0
-TOKENS, WORDS = 1024, 3072
+TOKENS, WORDS = 1024, 1536
 
 
 def has_slabs(weight: Any) -> bool:
