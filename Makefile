@@ -6,7 +6,7 @@ PEERS := .venv-peers/bin
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test test-peers bench lab text sync notebooks guides lint gates check-export docs
+.PHONY: help demo test test-peers bench lab text sync notebooks guides lint gates check-export site readme
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
@@ -47,8 +47,8 @@ notebooks: sync ## Rerun the notebooks, or those in NB=path, and store their out
 	$(BIN)/nbdev-clean
 	@$(BIN)/python tools/text_copies.py out
 
-guides: sync ## The same for the guides, one at a time: they download models and train
-	TERM=dumb $(BIN)/nbdev-test $(or $(NB),nbs/guides) --save --n-workers 0
+guides: sync .tools/ollama ## The same for the guides, one at a time: they download models and train
+	PATH="$$PATH:$(CURDIR)/.tools/ollama/bin" TERM=dumb $(BIN)/nbdev-test $(or $(NB),nbs/guides) --save --n-workers 0
 	$(BIN)/nbdev-clean
 	@$(BIN)/python tools/text_copies.py out
 
@@ -64,8 +64,12 @@ check-export: .venv/.with-dev ## Fail if a fresh export differs from the package
 	$(BIN)/nbdev-export
 	git diff --exit-code -- entrenar && test -z "$$(git ls-files --others --exclude-standard entrenar)"
 
-docs: .venv/.with-dev .tools/quarto ## Build the site in _docs/, and README.md from nbs/index.ipynb
-	$(CONDA) run -p $(CURDIR)/.tools/quarto sh -c '$(BIN)/nbdev-docs && $(BIN)/nbdev-readme'
+site: .venv/.with-dev .tools/site ## Build the site in _docs/, and check its links
+	$(CONDA) run -p $(CURDIR)/.tools/site $(BIN)/nbdev-docs
+	.tools/site/bin/lychee --offline --include-fragments --no-progress --root-dir $(CURDIR)/_docs '_docs/**/*.html' '*.md'
+
+readme: .venv/.with-dev .tools/site ## Write README.md from nbs/index.ipynb
+	$(CONDA) run -p $(CURDIR)/.tools/site $(BIN)/nbdev-readme
 	sed -E 's#\]\((\./)?([a-z0-9_/]+\.ipynb)#](nbs/\2#g' README.md > README.tmp && mv README.tmp README.md
 
 .venv/bin/python .venv-peers/bin/python:
@@ -80,8 +84,9 @@ docs: .venv/.with-dev .tools/quarto ## Build the site in _docs/, and README.md f
 	$(PEERS)/python -m pip install -q -e '.[peers]'
 	@touch $@
 
-.tools/quarto: PACKAGE = quarto
-.tools/llama: PACKAGE = llama.cpp=*=cpu*
+.tools/site: PACKAGES = quarto lychee
+.tools/llama: PACKAGES = 'llama.cpp=*=cpu*'
+.tools/ollama: PACKAGES = 'ollama=*=cpu*'
 .tools/%:
 	@test -n "$(CONDA)" || { echo "$* comes from conda-forge. Install micromamba, mamba or conda first."; exit 1; }
-	$(CONDA) create -y -q -p $(CURDIR)/$@ -c conda-forge '$(PACKAGE)'
+	$(CONDA) create -y -q -p $(CURDIR)/$@ -c conda-forge $(PACKAGES)

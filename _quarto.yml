@@ -6,9 +6,10 @@ project:
 format:
   html:
     theme: cosmo
+    css: site.css
     toc: true
     html-math-method: mathml
-    code-overflow: scroll
+    code-overflow: wrap
     grid: {body-width: 940px}
 
 website:
@@ -21,6 +22,8 @@ website:
     contents:
       - index.ipynb
       - {section: Guides, contents: guides/*}
+      - text: "---"
+      - architecture.ipynb
       - {section: Basics, contents: 00_base/*}
       - {section: Kernels, contents: 01_kernels/*}
       - {section: Gradients, contents: 02_gradients/*}
@@ -39,4 +42,5 @@ website:
       - {section: Training, contents: 17_training/*}
       - {section: The manifest, contents: 18_manifest/*}
       - {section: The command line, contents: 19_cli/*}
+      - text: "---"
       - {section: Reference, contents: reference/*}
