@@ -28,7 +28,7 @@ def test_help_explains_every_flag_and_has_an_example_that_parses(name, cli):
 @pytest.mark.parametrize(
     ("arguments", "waits"),
     [
-        ("eval run --data val.jsonl", ["Tokenizing rows: 4", "Scoring rows: 4 of 4, 0:00:00 left"]),
+        ("eval run --data val.jsonl", ["Tokenizing rows: 4", "Scoring rows: 4 of 4"]),
         ("export run -o m.gguf", ["Writing tensors: 20 of 20", "Checking the export, in layers: 45 of 45"]),
         ("merge run run/adapter -o both", ["Merging updates: 14 of 14", "Merging tensors: 28 of 28"]),
         (

@@ -28,9 +28,11 @@ class Wait:
     def advance(self, parts: float = 1) -> None:
         "Count some parts as done, and say so if it is time."
         self.done += parts
-        if (now := time.monotonic()) >= self.due and self.done:
-            left = clock((now - self.began) * max(0, self.total / self.done - 1))
-            say(f"{self.doing}: {self.done:,.0f}" + f" of {self.total:,.0f}, {left} left" * bool(self.total))
+        if (now := time.monotonic()) >= self.due:
+            line = f"{self.doing}: {self.done:,.0f}" + f" of {self.total:,.0f}" * bool(self.total)
+            if 10 <= self.done < self.total:  # the first few parts say little of the rest
+                line += f", {clock((now - self.began) * (self.total / self.done - 1))} left"
+            say(line)
             self.due = now + PERIOD
 
 

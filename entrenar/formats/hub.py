@@ -7,13 +7,14 @@ __all__ = ['TOKENIZER_FILES', 'download', 'hub_id', 'locate']
 
 # %% ../../nbs/06_formats/02_hub.ipynb #4bfb188f
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import InputError
+from ..base.errors import InputError, say
 from ..base.files import PathLike, read_json
-from .weights import INDEX, SINGLE, weight_files
+from .weights import INDEX, weight_files
 
 # %% ../../nbs/06_formats/02_hub.ipynb #f0fcfcb7
 TOKENIZER_FILES = [
@@ -22,30 +23,50 @@ TOKENIZER_FILES = [
 ]  # fmt: skip
 
 
-def download(name: str, revision: str | None, files: list[str]) -> Path:
-    "Fetch those of `files` that a Hub repository has, and return their folder."
-    from huggingface_hub import errors, snapshot_download
+def _problem(name: str, error: BaseException) -> str:
+    from huggingface_hub import errors
 
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, errors.GatedRepoError):
+        return f"is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`"
+    if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
+        mend = "Check the spelling; for a private or gated model, run `hf auth login`"
+        return f"is not a folder here, and the Hub has no such model for you. {mend}"
+    reason = (str(error).strip() or type(error).__name__).splitlines()[0][:120].rstrip(".")
+    return f"could not be downloaded ({reason}). Check the connection and the disk, or give a folder"
+
+
+@contextmanager
+def _asking_the_hub(name: str) -> Iterator[None]:
     try:
-        return Path(str(snapshot_download(name, revision=revision, allow_patterns=files)))
+        yield
     except Exception as error:  # network errors come from whichever HTTP client the library uses
-        cause = (
-            error.__cause__
-            if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__
-            else error
-        )
-        status = getattr(getattr(cause, "response", None), "status_code", None)
-        if isinstance(cause, errors.GatedRepoError):
-            problem = f"is gated. Accept its terms at https://huggingface.co/{name}, then run `hf auth login`"
-        elif status in (401, 403, 404):
-            problem = "is not a folder here, and the Hub has no such model for you. Check the spelling; "
-            problem += "for a private or gated model, run `hf auth login`"
-        else:
-            reason = (str(cause).strip() or type(cause).__name__).splitlines()[0][:120].rstrip(".")
-            problem = (
-                f"could not be downloaded ({reason}). Check the connection and the disk, or give a folder"
-            )
-        raise InputError(f"Model '{name}' {problem}.") from None
+        raise InputError(f"Model '{name}' {_problem(name, error)}.") from None
+
+
+def download(name: str, revision: str | None, files: list[str]) -> Path:
+    "Fetch those of some small `files` that a Hub repository has, and return their folder."
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Silent(tqdm):
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
+
+    with _asking_the_hub(name):
+        return Path(str(snapshot_download(name, revision=revision, allow_patterns=files, tqdm_class=Silent)))
+
+
+def _download_weights(name: str, revision: str | None, folder: Path) -> None:
+    "One file at a time, each with its own bar. One that the repository lacks is named when the weights are read."
+    from huggingface_hub import errors, hf_hub_download
+
+    for file in weight_files(folder):
+        if not file.exists():
+            say(f"Downloading {file.name} of {name}. It is kept for next time.")
+            with _asking_the_hub(name), suppress(errors.RemoteEntryNotFoundError):
+                hf_hub_download(name, file.name, revision=revision)
 
 
 def _cached(name: str, revision: str | None, weights: bool) -> Path | None:
@@ -95,5 +116,5 @@ def locate(
     folder = download(name, revision, ["config.json", INDEX, *TOKENIZER_FILES])
     if check is not None:
         check(read_json(folder / "config.json"))
-        download(name, revision, [SINGLE, *(file.name for file in weight_files(folder))])
+        _download_weights(name, revision, folder)
     return folder
