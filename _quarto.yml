@@ -5,12 +5,12 @@ project:
 
 format:
   html:
-    theme: cosmo
+    theme: default
     css: site.css
     toc: true
     html-math-method: mathml
     code-overflow: wrap
-    grid: {body-width: 940px}
+    grid: {body-width: 1020px, margin-width: 200px}
 
 website:
   title: entrenar
@@ -39,6 +39,8 @@ website:
       - {section: Merging, contents: 12_merge/*}
       - {section: Distillation, contents: 13_distill/*}
       - {section: Monitoring, contents: 14_monitor/*}
+      - {section: Efficiency, contents: 15_efficiency/*}
+      - {section: Several processes, contents: 16_distributed/*}
       - {section: Training, contents: 17_training/*}
       - {section: The manifest, contents: 18_manifest/*}
       - {section: The command line, contents: 19_cli/*}

@@ -105,8 +105,13 @@ def validate(manifest: ManifestFile, overrides: Overrides = None) -> None:
     """
     from entrenar.manifest.reading import anchored, load_manifest, missing_files
 
-    for line in missing_files(anchored(load_manifest(manifest, overrides or ()), manifest)):
+    m = anchored(load_manifest(manifest, overrides or ()), manifest)
+    for line in missing_files(m):
         say(f"Warning: {line}")
+    if m.monitoring.budgets and Path(m.monitoring.budgets).is_file():
+        from entrenar.efficiency.budgets import read_budgets
+
+        read_budgets(m.monitoring.budgets)
     print(printable(f"{manifest} is valid."))
 
 
@@ -140,11 +145,18 @@ def train(
         from entrenar.manifest.preview import preview
 
         return print(printable(preview(manifest, overrides or ())))
+    from entrenar.distributed.world import described, is_follower
     from entrenar.manifest import running
     from entrenar.monitor.report import facts
 
-    run = running.train(manifest, overrides or (), resume=resume, force=force)
-    _print({"run": near(run.path)} | facts(run))
+    try:
+        run = running.train(manifest, overrides or (), resume=resume, force=force)
+    except (InputError, RunError, OSError, MemoryError) as error:
+        if is_follower():  # the leader has the same error, and prints it
+            raise typer.Exit(2 if described(error)[0] == "InputError" else 1) from None
+        raise
+    if not is_follower():
+        _print({"run": near(run.path)} | facts(run))
 
 
 @app.command()

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['Array', 'Floats', 'OutFloats', 'Rows', 'OutRows', 'View', 'OutView', 'OutLine', 'Ints', 'Bytes', 'SIMD', 'WIDTH',
-           'argument_types', 'instruction_set', 'cache_folder', 'Kernel', 'kernel', 'helper', 'rows']
+           'FEATURES', 'argument_types', 'instruction_set', 'cache_folder', 'Kernel', 'kernel', 'helper', 'named',
+           'rows']
 
 # %% ../../nbs/01_kernels/00_compiler.ipynb #3ef079b1
 import functools
@@ -25,6 +26,7 @@ from numba.core import caching, registry, types
 from numpy.typing import NDArray
 
 from ..base.errors import say
+from ..base.memory import compiling
 
 # %% ../../nbs/01_kernels/00_compiler.ipynb #d6c7fa4c
 Array = NDArray[Any]
@@ -56,6 +58,7 @@ def instruction_set(triple: str, features: str) -> tuple[str, int]:
 
 _TARGET = registry.cpu_target.target_context.codegen().magic_tuple()
 SIMD, WIDTH = instruction_set(llvmlite.binding.get_process_triple(), _TARGET[2])
+FEATURES = {flag[1:] for flag in _TARGET[2].split(",") if flag.startswith("+")}
 
 # %% ../../nbs/01_kernels/00_compiler.ipynb #d1d9485e
 @functools.cache
@@ -112,7 +115,8 @@ class Kernel(registry.CPUDispatcher):
     def compiled(self) -> Any:
         "numba's record of the machine code, made or loaded now if need be."
         if not self.overloads:
-            self.compile(self.arguments)
+            with compiling():
+                self.compile(self.arguments)
             self.disable_compile()
         return self.overloads[self.arguments]
 
@@ -134,7 +138,14 @@ def helper(function: Callable[..., Any]) -> Kernel:
     "Compile `function` to be called from other kernels only. It is cached as a part of them."
     return Kernel(function, argument_types(function), no_cpython_wrapper=True)
 
+
+def named(function: Any, name: str) -> Any:
+    "Give one of several functions made from the same source its own name, in the machine code and in the cache."
+    function.__name__ = function.__qualname__ = f"{function.__name__}_{name}"
+    return function
+
 # %% ../../nbs/01_kernels/00_compiler.ipynb #8571c5af
 def rows(array: Array) -> Array:
     "`array` as a contiguous float32 matrix, with all leading axes run together."
-    return np.ascontiguousarray(array, np.float32).reshape(math.prod(array.shape[:-1]), array.shape[-1])
+    flat = np.ascontiguousarray(array, np.float32)
+    return flat if array.ndim == 2 else flat.reshape(math.prod(array.shape[:-1]), array.shape[-1])

@@ -271,6 +271,11 @@ def _training(m: Manifest) -> Faults:
             "cannot go with duration, which depends on timing. Use max_steps.",
         ),
         (
+            t.distributed and t.distributed.world_size != 1 and m.model.device.startswith("cuda"),
+            "training.distributed",
+            f"works on CPUs only, and cannot go with model.device: {m.model.device}. Keep one.",
+        ),
+        (
             t.curriculum and t.validation.cross_validation,
             "training.curriculum",
             "cannot go with cross_validation. Keep one.",

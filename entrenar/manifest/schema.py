@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['BaseType', 'FileType', 'ColumnType', 'RangeMethod', 'VARIANTS', 'MetricName', 'Metric', 'Mode', 'Architecture',
            'Model', 'Split', 'LoaderSettings', 'Data', 'Lora', 'Qat', 'Calibration', 'Quantize', 'ParamGroup',
-           'Optimizer', 'Warmup', 'Scheduler', 'Gradient', 'MixedPrecision', 'Checkpoint', 'EarlyStopping',
-           'CrossValidation', 'Validation', 'Ingredient', 'Stage', 'Training', 'Tracking', 'Alert', 'Monitoring',
-           'Output', 'Manifest']
+           'Optimizer', 'Warmup', 'Scheduler', 'Gradient', 'MixedPrecision', 'Distributed', 'Checkpoint',
+           'EarlyStopping', 'CrossValidation', 'Validation', 'Ingredient', 'Stage', 'Training', 'Tracking', 'Alert',
+           'Cost', 'Monitoring', 'Output', 'Manifest']
 
 # %% ../../nbs/18_manifest/02_schema.ipynb #90086e90
 from typing import Annotated, Any, Literal
@@ -379,12 +379,27 @@ class Gradient(Section):
 
 
 class MixedPrecision(Switch):
-    "Hold saved activations, and the gradients between operations, in 16 bits. Weights and arithmetic stay float32."
+    "Spend less memory, and with `auto` less time, at a small cost in exactness. Weights stay float32. float16 needs a loss scale."
 
-    dtype: Annotated[Literal["bfloat16", "float16"], aliases(bf16="bfloat16", fp16="float16")] = "bfloat16"
-    "bfloat16 has float32's range. float16 has more digits, and needs a loss scale."
+    dtype: Annotated[Literal["auto", "bfloat16", "float16"], aliases(bf16="bfloat16", fp16="float16")] = (
+        "bfloat16"
+    )
+    "`auto` is the fastest arithmetic here that keeps the loss. The others are for holding activations and their gradients."
     loss_scale: Annotated[Literal["dynamic", "static"] | Positive, Name] | None = None
-    "`static` is 65536. By default, `dynamic` for float16 and 1 for bfloat16."
+    "`static` is 65536. By default, `dynamic` for float16 and otherwise 1."
+
+
+class Distributed(Section):
+    "Train on several processes, on one machine or many. It needs the `mpi` extra."
+
+    strategy: Annotated[Literal["ddp", "deepspeed", "fsdp"], Name] = "ddp"
+    "`ddp` sums gradients. `deepspeed` shards them and the moments: ZeRO stage 2, without that library. `fsdp` shards the weights too."
+    world_size: Annotated[int, Field(ge=1, le=65536), Number] | None = None
+    "The number of processes. Under `mpiexec` or `srun` it may be left out."
+    gradient_as_bucket_view: bool | None = None
+    "Keep gradients in the buckets that are summed, and not in copies. By default, `false` for `ddp` and otherwise `true`."
+    find_unused_parameters: bool | None = None
+    "Allow a step in which a trained parameter gets no gradient. By default, only with progressive `distillation.layers`."
 
 
 class Checkpoint(Section):
@@ -477,6 +492,7 @@ class Training(Section):
     "Wall-clock time, such as `90s`, `45m` or `2h30m`. The schedule follows the time used."
     gradient: Gradient = Field(default_factory=Gradient)
     mixed_precision: MixedPrecision | None = None
+    distributed: Distributed | None = None
     checkpoint: Checkpoint | None = None
     early_stopping: EarlyStopping | None = None
     validation: Validation = Field(default_factory=Validation)
@@ -510,11 +526,23 @@ class Alert(Section):
     "Steps without a fall."
 
 
+class Cost(Section):
+    "Prices for the cost and carbon in `summary.json`."
+
+    rate_per_hour_usd: Annotated[Amount, Field(le=1e9)] | None = None
+    "The price of an hour of all that the run uses. By default an assumed 0.05 for each thread, or 2 for each GPU."
+    carbon_kg_per_kwh: Amount | None = None
+    "The carbon dioxide that your electricity gives off. By default an assumed 0.5."
+
+
 class Monitoring(Section):
     "Watching the run."
 
     tracking: Tracking | None = None
     alerts: Annotated[list[Alert], Several] = []
+    cost: Cost = Field(default_factory=Cost)
+    budgets: Location | None = None
+    "A [budgets file](09_efficiency.ipynb). A run that breaks it is saved, and ends with exit 1."
 
 
 class Output(Section):
