@@ -1578,6 +1578,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'entrenar.kernels.head.has_slabs': ('01_kernels/head.html#has_slabs', 'entrenar/kernels/head.py')},
             'entrenar.kernels.integers': { 'entrenar.kernels.integers.Instruction': ( '01_kernels/integers.html#instruction',
                                                                                       'entrenar/kernels/integers.py'),
+                                           'entrenar.kernels.integers.Instruction.label': ( '01_kernels/integers.html#instruction.label',
+                                                                                            'entrenar/kernels/integers.py'),
                                            'entrenar.kernels.integers._as_floats': ( '01_kernels/integers.html#_as_floats',
                                                                                      'entrenar/kernels/integers.py'),
                                            'entrenar.kernels.integers._measure': ( '01_kernels/integers.html#_measure',

@@ -9,6 +9,7 @@ from llvmlite import ir
 import entrenar as en
 from entrenar import kernels
 from entrenar.kernels import integers, products
+from entrenar.kernels.compiler import FEATURES
 from support import tiny_model
 
 pytestmark = pytest.mark.usefixtures("several_threads")
@@ -70,15 +71,27 @@ def test_an_outlier_does_not_drown_its_row_in_16_bits():
     assert row_errors(kernels.matmul(a, b, True, bits=16), a @ b.T).max() < 0.015
 
 
+@pytest.mark.parametrize(
+    "instruction",
+    [each for each in integers.INSTRUCTIONS if each.feature in FEATURES],
+    ids=lambda each: each.label,
+)
+def test_every_instruction_that_this_cpu_has(instruction, monkeypatch):
+    monkeypatch.setattr(integers, "AVAILABLE", {instruction.bits: instruction})
+    a, b = normal(33, 1001), normal(1001, 70)
+    for ours in kernels.matmul(a, b, bits=8), kernels.matmul(a, b.T.copy(), True, bits=8):
+        assert ERRORS[32] < row_errors(ours, a @ b).max() < ERRORS[instruction.bits]
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize("bits", [16, 8])
 def test_what_is_not_finite_spoils_its_own_row(bits, value):
-    a = normal(40, 100)
+    a = normal(90, 100)
     a[5, 77] = value
     assert np.flatnonzero(~np.isfinite(kernels.matmul(a, normal(100, 50), bits=bits)).all(1)).tolist() == [5]
 
 
-@pytest.mark.parametrize("instruction", integers.INSTRUCTIONS, ids=lambda each: f"{each.bits}-{each.feature}")
+@pytest.mark.parametrize("instruction", integers.INSTRUCTIONS, ids=lambda each: each.label)
 def test_every_instruction_compiles_for_its_own_cpu(instruction):
     module, vector = ir.Module(), ir.VectorType(ir.FloatType(), 32)
     function = ir.Function(module, ir.FunctionType(vector, [vector] * 3), "step")
@@ -118,5 +131,5 @@ def test_auto_says_what_it_uses(monkeypatch):
         assert words in kernels.automatic_arithmetic("cpu")
     monkeypatch.setattr(integers, "AVAILABLE", {})
     assert np.array_equal(
-        kernels.matmul(normal(40, 50), normal(50, 60), bits=8), kernels.matmul(normal(40, 50), normal(50, 60))
+        kernels.matmul(normal(90, 80), normal(80, 60), bits=8), kernels.matmul(normal(90, 80), normal(80, 60))
     )

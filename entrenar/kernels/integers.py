@@ -57,6 +57,10 @@ class Instruction(NamedTuple):
     lanes: int
     bias: int = 0
 
+    @property
+    def label(self) -> str:
+        return f"int{self.bits}_{self.feature}"
+
 
 INSTRUCTIONS = [
     Instruction(16, "avx512vnni", "x86.avx512.vpdpwssd.512", 16),
@@ -161,7 +165,7 @@ def _round_columns(x: Rows, bits: int, bias: float, out: OutView) -> None:
 # %% ../../nbs/01_kernels/05_integers.ipynb #32951c40
 def pieces(instruction: Instruction) -> tuple[Any, Any, Any]:
     "`round_left`, `fill` and `multiply` for an instruction."
-    bits, bias, name = instruction.bits, float(instruction.bias), f"int{instruction.bits}"
+    bits, bias, name = instruction.bits, float(instruction.bias), instruction.label
 
     def round_left(i: int, _: Scratch, a: Rows, depth: int, out: OutRows) -> None:
         span = depth * bits // 32 + EXTRA

@@ -48,12 +48,12 @@ def _blocked(name: str, fill: Kernel, multiply: Kernel) -> Callable[..., None]:
 
 
 @functools.cache
-def _arithmetic(bits: int) -> tuple[Any, Callable[..., None]]:
+def _arithmetic(instruction: integers.Instruction | None) -> tuple[Any, Callable[..., None]]:
     "The kernel that rounds the left side, if any, and the one for a block."
-    if bits == 32:
+    if instruction is None:
         return None, _blocked("float32", tiles.fill, tiles.multiply)
-    round_left, fill, multiply = integers.pieces(integers.AVAILABLE[bits])
-    return round_left, _blocked(f"int{bits}", fill, multiply)
+    round_left, fill, multiply = integers.pieces(instruction)
+    return round_left, _blocked(instruction.label, fill, multiply)
 
 # %% ../../nbs/01_kernels/06_products.ipynb #d045f8fc
 @parallel
@@ -113,7 +113,7 @@ def _in_blocks(
     ):  # many panels would each stride through it
         _turn(-(-m // 16), a.T, a := np.empty((m, k), np.float32), grain=4)
     blocks, cut = _cut(m, k, n, transposed, bits, tuning.width, tuning.depth, get_num_threads())
-    round_left, block = _arithmetic(bits)
+    round_left, block = _arithmetic(integers.AVAILABLE.get(bits))
     if round_left:
         words = -(-k * bits // 32) + -(-k // cut[3]) * integers.EXTRA
         round_left(m, rows(a), int(cut[3]), a := np.empty((m, words), np.float32), grain=16)
