@@ -23,13 +23,10 @@ test: .venv/.with-dev ## Run tests/ and every notebook but the guides, with no t
 test-peers: .venv-peers/.with-peers .tools/llama ## Compare with PyTorch, transformers, PEFT, bitsandbytes, llama.cpp and scikit-learn
 	$(PEERS)/pytest -q tests/peers
 
-bench: .venv-peers/.with-peers .tools/llama ## Time us beside the peers, against the targets in settings.ini
-	$(PEERS)/python benchmarks/lora.py
-	$(PEERS)/python benchmarks/quant.py
-	$(PEERS)/python benchmarks/merge.py
-	$(PEERS)/python benchmarks/budgets.py
-	$(if $(BANKING77),$(PEERS)/python benchmarks/classify.py $(BANKING77))
-	$(if $(GSM8K),$(PEERS)/python benchmarks/distill.py $(GSM8K))
+BENCHMARKS = speed.py quant.py merge.py budgets.py distributed.py $(if $(BANKING77),'classify.py $(BANKING77)') $(if $(GSM8K),'distill.py $(GSM8K)')
+bench: .venv-peers/.with-bench .tools/llama ## Time us beside the peers, and fail at the end if a target in settings.ini was missed
+	@for each in $(BENCHMARKS); do GSM8K='$(abspath $(GSM8K))' $(PEERS)/python benchmarks/$$each || missed="$$missed $$each"; done; \
+	test -z "$$missed" || { echo "Missed a target, or failed:$$missed"; exit 1; }
 
 golden: .venv/.with-dev ## Record the tests' reference run as the golden one, after a change that is meant
 	RECORD_GOLDEN=1 $(BIN)/pytest -q tests/test_budgets.py -k reference_run
@@ -84,8 +81,8 @@ readme: .venv/.with-dev .tools/site ## Write README.md from nbs/index.ipynb
 	$(BIN)/python -m pip install -q -e '.$(if $(filter core,$*),,[$*])'
 	@touch $@
 
-.venv-peers/.with-peers: pyproject.toml | .venv-peers/bin/python
-	$(PEERS)/python -m pip install -q -e '.[peers]'
+.venv-peers/.with-%: pyproject.toml | .venv-peers/bin/python
+	$(PEERS)/python -m pip install -q -e '.[$*]'
 	@touch $@
 
 .tools/site: PACKAGES = quarto lychee

@@ -3,7 +3,6 @@
 Give the folder that holds train.csv and test.csv of Banking77 (Casanueva et al., 2020, PolyAI). Exits with 1 if a target is missed.
 """
 
-import configparser
 import json
 import sys
 import tempfile
@@ -11,7 +10,7 @@ from pathlib import Path
 from statistics import fmean
 
 from contest import REUSE_PAGES, measure
-from targets import HERE
+from targets import HERE, missed
 
 MODEL, PEER_STEPS = "sentence-transformers/all-MiniLM-L6-v2", 101
 
@@ -52,14 +51,8 @@ def main(data):
         "wall_seconds": ours["wall"], "memory": ours["memory"], "peer_memory": min(before["memory"], after["memory"]),
     }  # fmt: skip
     (HERE / "results/classify.json").write_text(text := json.dumps(results, indent=1) + "\n")
-    (targets := configparser.ConfigParser()).read(HERE.parent / "settings.ini")
-    missed = [
-        key
-        for key, least in targets["benchmark.classify"].items()
-        if results[key.removesuffix("_at_least")] < float(least)
-    ]
-    print(text, "MISSED:" if missed else "All targets met.", *missed)
-    sys.exit(bool(missed))
+    print(text)
+    sys.exit(missed("classify", results))
 
 
 if __name__ == "__main__":

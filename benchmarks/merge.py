@@ -5,7 +5,6 @@ Exits with 1 if a target is missed. Needs 11 GB of free disk for the deep models
 """
 
 import argparse
-import configparser
 import importlib.metadata
 import json
 import multiprocessing
@@ -19,7 +18,9 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
-HERE, BIN, MODEL = Path(__file__).parent, Path(sys.executable).parent, "HuggingFaceTB/SmolLM2-135M"
+from targets import HERE, missed
+
+BIN, MODEL = Path(sys.executable).parent, "HuggingFaceTB/SmolLM2-135M"
 OURS = [BIN / "entrenar", "merge", "recipe.yml", "-o", "entrenar"]
 CONTENDERS = {"entrenar": OURS, "mergekit": [BIN / "mergekit-yaml", "recipe.yml", "mergekit"]}
 
@@ -121,17 +122,12 @@ def depth(folder):
     return {"memory_by_layers": found, "growth": max(peaks[300] / peaks[30] for peaks in found.values())}
 
 
-def report(work, result, targets):
+def report(work, result):
     """Print a result, and say whether it meets its targets."""
     for name, found in result.get("contenders", {}).items():
         seconds = "{seconds:.2f} s ({fastest:.2f} to {slowest:.2f})".format(**found)
         print(f"{work:7}{name:10}{seconds}  {found['memory'] / 1e9:.2f} GB")
-    verdicts = []
-    for key, limit in targets.items():
-        name, _, side = key.partition("_at_")
-        verdicts.append(result[name] >= float(limit) if side == "least" else result[name] <= float(limit))
-        print(f"{work:7}{name} {result[name]:.2f}, at {side} {limit}: {'met' if verdicts[-1] else 'MISSED'}")
-    return all(verdicts)
+    return not missed(f"merge_{work}", result)
 
 
 def main():
@@ -140,15 +136,14 @@ def main():
     parser.add_argument(
         "--only", choices=[*recipes(), "depth"], help="measure this, and keep the other results"
     )
-    options, targets, path = parser.parse_args(), configparser.ConfigParser(), HERE / "results/merge.json"
-    targets.read(HERE.parent / "settings.ini")
+    options, path = parser.parse_args(), HERE / "results/merge.json"
     results, met = json.loads(path.read_text()) if options.only and path.exists() else {}, True
     with tempfile.TemporaryDirectory() as name:
         threads = apart(prepare, folder := Path(name))
         versions = {name: importlib.metadata.version(name) for name in ("mergekit", "torch", "numpy")}
         for work in [options.only] if options.only else [*recipes(), "depth"]:
             found = depth(folder) if work == "depth" else compare(folder, recipes()[work], options.rounds)
-            met &= report(work, found, targets[f"benchmark.merge_{work}"])
+            met &= report(work, found)
             results |= {"threads": threads, "rounds": options.rounds, "versions": versions, work: found}
     path.parent.mkdir(exist_ok=True)
     path.write_text(json.dumps(results, indent=1) + "\n")
