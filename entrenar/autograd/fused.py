@@ -7,6 +7,7 @@ __all__ = ['LOGITS_AT_ONCE', 'Score', 'LowRank', 'enough_bits', 'linear', 'norm'
            'against', 'linear_loss']
 
 # %% ../../nbs/02_gradients/07_fused.ipynb #d5520b98
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -17,10 +18,11 @@ from .. import kernels
 from . import functions
 from .parameter import storage_of
 from .random import next_keys
-from .tape import is_grad_enabled, once
+from .tape import Recall, is_grad_enabled, mixed_precision, once
 from .tensor import Tensor, as_tensor, record
 from ..kernels import Array, matmul, rows
 from ..kernels.packed_attention import ALL, Sight
+from ..kernels.replay import noted
 
 # %% ../../nbs/02_gradients/07_fused.ipynb #6205817e
 class LowRank(NamedTuple):
@@ -57,9 +59,9 @@ def linear(input: Any, weight: Tensor, bias: Tensor | None = None, update: LowRa
 
     shape, wants_dx, x = input.shape, input.requires_grad, input.keep() if weight.requires_grad else None
     (forward, backward), path = enough_bits(weight), update and _Path(update, input)
-    y = matmul(rows(input.data), storage_of(weight), True, bits=forward, plus=path and path.plus)
+    y = matmul(rows(input.data), storage_of(weight), True, bits=forward, plus=path.plus if path else None)
     if bias is not None:
-        y += bias.data
+        noted(operator.iadd, y, bias.data)
 
     def rule(g: Array) -> tuple[Array | None, ...]:
         dy = rows(g)
@@ -127,6 +129,13 @@ def rope(x: Tensor, cos: Array, sin: Array) -> Tensor:
     return record(kernels.rotate(x.data, cos, sin), (x,), lambda g: (kernels.rotate(g, cos, sin, -1.0),))
 
 
+def _held_for_scores(*inputs: Tensor) -> list[Recall]:
+    "The scores must be the same both ways, so even the forward pass starts from what is held. Then `auto` wants float16's digits."
+    precision = kernels.precision.get()
+    with mixed_precision("float16" if precision == "auto" else precision):
+        return [x.keep() for x in inputs]
+
+
 def attention(
     q: Tensor, k: Tensor, v: Tensor, offsets: Array, head_size: int,
     window: int | None = None, causal: bool = True, dropout: float = 0.0, key_offsets: Array | None = None,
@@ -134,7 +143,7 @@ def attention(
     "Attention within each of the sequences that `offsets` marks. A query sees at most `window` keys up to its own."
     keys = next_keys(len(q)).view(np.int64) if dropout else np.empty(0, np.int64)
     sight = Sight(min(window or ALL, ALL), 0 if causal else ALL, dropout, keys, key_offsets)
-    kept = [x.keep() for x in (q, k, v)]  # the scores must be the same both ways, so start from what is held
+    kept = _held_for_scores(q, k, v)
     value, log_sums = kernels.attention(kept[0](), kept[1](), kept[2](), offsets, head_size, sight)
 
     def rule(g: Array) -> tuple[Array, ...]:
