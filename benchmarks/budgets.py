@@ -57,7 +57,8 @@ def overhead(folder, manifest, settings, rounds, every_step):
             with spans.using(who):
                 return timed(lambda: trainer._advance(0))
 
-        turns = [{who: step(who) for who in [None, tracer][:: (-1) ** i]} for i in range(rounds)]
+        orders = np.random.default_rng(0).permutation([1, -1] * (rounds // 2))
+        turns = [{who: step(who) for who in [None, tracer][::order]} for order in orders]
     percents, plain = (
         [100 * (turn[tracer] / turn[None] - 1) for turn in turns],
         median(turn[None] for turn in turns),

@@ -1075,6 +1075,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'entrenar/efficiency/comparing.py'),
                                                'entrenar.efficiency.comparing.Comparison.to_frame': ( '15_efficiency/comparing.html#comparison.to_frame',
                                                                                                       'entrenar/efficiency/comparing.py'),
+                                               'entrenar.efficiency.comparing._Shown': ( '15_efficiency/comparing.html#_shown',
+                                                                                         'entrenar/efficiency/comparing.py'),
                                                'entrenar.efficiency.comparing._choose_metric': ( '15_efficiency/comparing.html#_choose_metric',
                                                                                                  'entrenar/efficiency/comparing.py'),
                                                'entrenar.efficiency.comparing._differing': ( '15_efficiency/comparing.html#_differing',

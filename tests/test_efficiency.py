@@ -319,6 +319,10 @@ def test_compare(job, cli):
         ("--budget -1", "negative"),
     ]:
         assert message in cli("compare", "full", *flags.split(), status=2).err
+    summary = en.Run("lora").summary
+    summary["cost"]["compile_seconds"] = 400
+    Path("lora/summary.json").write_text(json.dumps(summary))
+    assert "time of lora went to compiling" in cli("compare", "full", "lora").out
     rewrite("full", loss=0.1, hours=-4, joules=900)
     assert (
         "damaged" in cli("compare", "full", status=2).err

@@ -7,12 +7,13 @@ __all__ = ['watch', 'peak_memory', 'forget_peak_memory', 'AllocationWatch', 'com
 
 # %% ../../nbs/00_base/05_memory.ipynb #7bb1bff4
 import sys
+import time
 import tracemalloc
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from .spans import span
+from .spans import active, span
 
 # %% ../../nbs/00_base/05_memory.ipynb #d94fe627
 def peak_memory() -> int:
@@ -59,11 +60,14 @@ watch = AllocationWatch()
 @contextmanager
 def compiling() -> Iterator[None]:
     "A block in which a kernel is compiled or loaded. Neither its time nor its memory is held against the step."
-    watching = watch.stop() is not None
+    watching, tracer = watch.stop() is not None, active()
+    before, began = tracer.compile_seconds if tracer else 0.0, time.perf_counter()
     try:
         with span("compile", "compile"):
             yield
     finally:
+        if tracer and tracer.in_step is not None:  # a kernel compiles its helpers, which must not count twice
+            tracer.compile_seconds = before + time.perf_counter() - began
         if watching:
             watch.on = True
             tracemalloc.start()

@@ -32,15 +32,15 @@ class Clock:
 
     def __init__(self, variable: str | None = None) -> None:
         given = os.environ.get(variable, "") if variable else ""
-        self.variable, self._posted = variable, 0
+        self.variable, self.posted = variable, 0 if variable else 2**63
         self.inherited = self.value = int(given) if re.fullmatch("[0-9]{1,15}", given) else 0
 
     def tick(self, heard: int = 0) -> int:
         "Move past this clock's own value, and past one `heard` from another process."
         self.value = value = (self.value if self.value > heard else heard) + 1
-        if value > self._posted and self.variable:
-            self._posted = value + value // 100
-            os.environ[self.variable] = str(self._posted)
+        if value > self.posted and self.variable:
+            self.posted = value + value // 100
+            os.environ[self.variable] = str(self.posted)
         return value
 
 # %% ../../nbs/00_base/03_spans.ipynb #384a0ec3
@@ -93,6 +93,7 @@ class Tracer:
         self.late: deque[Raw] = deque(maxlen=OTHERS_KEPT)
         self.in_step: list[Raw] | None = None
         self.sampled = self.timing = False
+        self.compile_seconds = 0.0  # within steps
         self.clocked = self.across_fork = self.saving = True
         self.mark, self.stride, self.files, self.children = self.origin, 1, 0, 0
         self.eager, self._due, self._last_written = 0, self.origin + 10**10, ""
@@ -128,7 +129,8 @@ class Tracer:
             self.sample.append((number, spans))
             if len(self.sample) > STEPS_KEPT:
                 self.sample, self.stride = self.sample[::2], 2 * self.stride
-        self.save_if_due()
+        if self.eager or end > self._due:
+            self.save_if_due()
 
     def note_file(self, verb: str, name: str) -> None:
         "Count a file operation. Writes to one file with none to another between them are listed once."
@@ -183,10 +185,17 @@ class span:
             self.start = tracer.mark = perf_counter_ns()
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
-        if tracer := self.tracer:
-            if self.kind == "phase":
-                tracer.timing = self.timing
+        if not (tracer := self.tracer):
+            return
+        if self.kind == "phase":
+            tracer.timing = self.timing
+        held, clock = tracer.in_step, tracer.clock
+        if held is None or clock.value >= clock.posted or len(held) >= SPANS_PER_STEP:
             tracer.add(self.name, self.kind, self.start)
+        else:  # the same, without two calls that the shortest steps would feel
+            tracer.mark = end = perf_counter_ns()
+            clock.value += 1
+            held.append((self.name, self.kind, self.start, end, clock.value))
 
 
 class step:

@@ -9,10 +9,12 @@ __all__ = ['quality_of', 'Comparison', 'compare']
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
+
+import pydantic
 
 from ..base.errors import InputError, clock, near, printable, suggest
-from ..base.files import PathLike
+from ..base.files import PathLike, parse_settings
 from .benchmark import CostPerformanceBenchmark, aligned, dollars, joules, row_of
 from .devices import ModelParadigm, device_from
 from .frontier import BenchmarkEntry
@@ -55,14 +57,20 @@ def _warnings(summaries: dict[str, dict[str, Any]], metric: str) -> list[str]:
         summaries,
         lambda s: s.get("scored_on", {}).get(split) if split else (s.get("inputs"), s.get("scored_on")),
     )
+    cold = [
+        name for name, s in summaries.items()
+        if float(s["cost"].get("compile_seconds", 0)) > max(5, 0.1 * 3600 * s["cost"]["device_hours"])
+    ]  # fmt: skip
     found = [
+        cold
+        and f"Over a tenth of the time of {', '.join(cold)} went to compiling kernels, which happens once. Train again for a fair price.",
         data and f"These runs were scored on different data, so their qualities cannot be compared: {data}.",
         not split
         and "Not every run has held-out rows, so quality comes from the last step's training loss. Set data.val.",
         _differing(summaries, lambda s: s["energy"]["source"])
         and "The energy figures come from different sources.",
     ]
-    return [text for text in found if text]
+    return [str(text) for text in found if text]
 
 # %% ../../nbs/15_efficiency/05_comparing.ipynb #9fe58941
 @dataclass(repr=False)
@@ -128,6 +136,17 @@ def _entry(name: str, summary: dict[str, Any], metric: str) -> BenchmarkEntry:
     )  # fmt: skip
 
 
+class _Shown(pydantic.BaseModel, defer_build=True):
+    "The figures that are shown, beyond those that an entry checks for itself."
+
+    final: dict[str, float]
+    scored_on: dict[str, str]
+    peak_memory_bytes: float
+    seconds: Annotated[float, pydantic.Field(lt=1e10)]
+    device_hours: Annotated[float, pydantic.Field(lt=1e7)]
+    compile_seconds: float = 0
+
+
 def _finished(runs: Iterable[PathLike]) -> tuple[dict[str, dict[str, Any]], list[str]]:
     summaries, left_out = {}, []
     for run in {run.path.resolve(): run for run in map(Run, runs)}.values():
@@ -139,6 +158,7 @@ def _finished(runs: Iterable[PathLike]) -> tuple[dict[str, dict[str, Any]], list
         ):
             left_out.append(f"{name} has no record of its cost, and is left out.")
         else:
+            parse_settings(_Shown, summary | summary["cost"], f"{name}/summary.json")
             summaries[name] = summary
     if not summaries:
         raise InputError(" ".join([*left_out, "Give at least one completed run."]))
@@ -148,7 +168,8 @@ def _finished(runs: Iterable[PathLike]) -> tuple[dict[str, dict[str, Any]], list
 def compare(runs: Iterable[PathLike], metric: str | None = None) -> Comparison:
     "Compare completed runs by `metric`, such as `f1` or `val_loss`. By default it is accuracy, or else R², or else the loss."
     summaries, left_out = _finished([runs] if isinstance(runs, PathLike) else runs)
-    metric, entries = _choose_metric([summary["final"] for summary in summaries.values()], metric), []
+    metric = _choose_metric([summary["final"] for summary in summaries.values()], metric)
+    entries = []
     for name, summary in summaries.items():
         try:
             entries.append(_entry(name, summary, metric))

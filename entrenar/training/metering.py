@@ -118,7 +118,11 @@ class Meter(Callback):
             hours, usual * self.processes if self.rate is None else self.rate, int(samples), epochs
         )
         found = _with_results(cost, "total_cost_usd", "cost_per_sample_usd", "cost_per_epoch_usd")
-        return found | {"rate_source": "assumed" if self.rate is None else "manifest"}
+        compiling = tracer.compile_seconds if (tracer := active()) else 0.0
+        return found | {
+            "rate_source": "assumed" if self.rate is None else "manifest",
+            "compile_seconds": compiling,
+        }
 
     def summary(self, trainer: Trainer) -> dict[str, Any]:
         "The `cost`, `energy` and `hardware` of a run's summary."
