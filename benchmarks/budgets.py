@@ -6,14 +6,17 @@ import json
 import sys
 import tempfile
 import time
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import median, quantiles
+from unittest import mock
 
 import numpy as np
 
 import entrenar as en
 from entrenar import efficiency
-from entrenar.base import memory, spans
+from entrenar.autograd import tensor
+from entrenar.base import spans
 from entrenar.base.traces import Trace, write_trace
 from entrenar.manifest.job import Job, settle
 from entrenar.training.folder import RunLog
@@ -42,13 +45,34 @@ def timed(function):
     return time.perf_counter() - began
 
 
+@contextmanager
+def time_inside_tracer():
+    """Yield a list that gains the length of each of the tracer's calls, with some of the cost of timing it."""
+    lengths = []
+
+    def watched(function):
+        def call(*arguments):
+            began = time.perf_counter()
+            function(*arguments)
+            lengths.append(time.perf_counter() - began)
+
+        return call
+
+    ends = [(kind, end) for kind in (spans.span, spans.step) for end in ("__enter__", "__exit__")]
+    with ExitStack() as stack:
+        for owner, name in [(tensor, "lap_forward"), (spans, "lap_backward"), *ends]:
+            stack.enter_context(mock.patch.object(owner, name, watched(getattr(owner, name))))
+        yield lengths
+
+
 def overhead(folder, manifest, settings, rounds, every_step):
-    """Steps with and without a tracer take turns, each going first as often as the other. Both write their log."""
+    """Steps with and without a tracer take turns, each going first as often as the other. Both log and show progress."""
     job = Job(settle(manifest, settings))
     trainer = job.trainer(job.rows)
-    trainer.callbacks = [RunLog(folder, {})]
+    trainer.callbacks = [RunLog(folder, {}), *trainer.callbacks, en.training.Progress()]
     trainer.fit(max_steps=2)
-    trainer.total_steps, _ = float("inf"), trainer.model.train()
+    trainer.total_steps += 2 * rounds + 3
+    trainer.model.train()
     with efficiency.tracing(folder) as tracer:
         tracer.saving = False
 
@@ -59,17 +83,17 @@ def overhead(folder, manifest, settings, rounds, every_step):
 
         orders = np.random.default_rng(0).permutation([1, -1] * (rounds // 2))
         turns = [{who: step(who) for who in [None, tracer][::order]} for order in orders]
-    percents, plain = (
-        [100 * (turn[tracer] / turn[None] - 1) for turn in turns],
-        median(turn[None] for turn in turns),
-    )
-    memory.watch.start()
-    watched = step(None)
-    memory.watch.stop()
+        percents = [100 * (turn[tracer] / turn[None] - 1) for turn in turns]
+        plain, percent = median(turn[None] for turn in turns), median(percents)
+        writing = timed(lambda: write_trace(folder, Trace.of(tracer)))
+        if every_step:  # such steps vary by far more than tracing adds
+            with time_inside_tracer() as lengths:
+                for _ in range(3):
+                    step(tracer)
+            percent = 100 * sum(lengths) / 3 / plain
     return {
-        "step_ms": 1000 * plain, "percent": median(percents), "quartiles": quantiles(percents)[::2], "pairs": rounds,
-        "watched_step_ms": 1000 * watched, "writing_ms": 1000 * timed(lambda: write_trace(folder, Trace.of(tracer))),
-        "trace_bytes": (folder / "trace.json").stat().st_size,
+        "step_ms": 1000 * plain, "percent": percent, "paired_percent": median(percents), "quartiles": quantiles(percents)[::2],
+        "pairs": rounds, "writing_ms": 1000 * writing, "trace_bytes": (folder / "trace.json").stat().st_size,
     }  # fmt: skip
 
 
@@ -79,7 +103,7 @@ def tracing_lora(folder, rounds):
         "\n".join((EXAMPLE / "train.jsonl").read_text().splitlines()[:2])
     )
     return overhead(
-        folder, EXAMPLE / "train.yaml", [*SHORT, f"data.train={rows}", "scheduler=null"], 4 * rounds, True
+        folder, EXAMPLE / "train.yaml", [*SHORT, f"data.train={rows}", "scheduler=null"], 8 * rounds, True
     )
 
 

@@ -336,6 +336,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'entrenar/base/memory.py'),
                                       'entrenar.base.memory.AllocationWatch.stop': ( '00_base/memory.html#allocationwatch.stop',
                                                                                      'entrenar/base/memory.py'),
+                                      'entrenar.base.memory._trace_arrays': ( '00_base/memory.html#_trace_arrays',
+                                                                              'entrenar/base/memory.py'),
                                       'entrenar.base.memory.compiling': ('00_base/memory.html#compiling', 'entrenar/base/memory.py'),
                                       'entrenar.base.memory.forget_peak_memory': ( '00_base/memory.html#forget_peak_memory',
                                                                                    'entrenar/base/memory.py'),

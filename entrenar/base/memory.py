@@ -6,6 +6,7 @@
 __all__ = ['watch', 'peak_memory', 'forget_peak_memory', 'AllocationWatch', 'compiling']
 
 # %% ../../nbs/00_base/05_memory.ipynb #7bb1bff4
+import ctypes
 import sys
 import time
 import tracemalloc
@@ -35,15 +36,26 @@ def forget_peak_memory() -> None:
         control.write(b"5")
 
 # %% ../../nbs/00_base/05_memory.ipynb #0197c8df
+def _trace_arrays() -> None:
+    allocators = [
+        (ctypes.c_void_p * 5)() for _ in range(3)
+    ]  # a PyMemAllocatorEx for each of the three domains
+    for domain, allocator in enumerate(allocators):
+        ctypes.pythonapi.PyMem_GetAllocator(domain, allocator)
+    tracemalloc.start()
+    for domain, allocator in enumerate(allocators):
+        ctypes.pythonapi.PyMem_SetAllocator(domain, allocator)
+
+
 class AllocationWatch:
-    "The peak of the bytes that are allocated between `start` and `stop`."
+    "The peak of the bytes of the arrays that are made between `start` and `stop`."
 
     on, _kept, _peak = False, 0, 0
 
     def start(self) -> None:
         if not tracemalloc.is_tracing():
             self.on, self._kept, self._peak = True, 0, 0
-            tracemalloc.start()
+            _trace_arrays()
 
     def stop(self) -> int | None:
         if not self.on:
@@ -70,4 +82,4 @@ def compiling() -> Iterator[None]:
             tracer.compile_seconds = before + time.perf_counter() - began
         if watching:
             watch.on = True
-            tracemalloc.start()
+            _trace_arrays()

@@ -156,7 +156,7 @@ def _same_allocation(ours: Sequence[Trace], golden: Sequence[Trace]) -> tuple[bo
         return False, "one of the runs has no measure of its allocations"
     return abs(
         now - then
-    ) <= 0.05 * then + 65536, f"{now:,} bytes, and was {then:,}"  # Python's own objects come and go
+    ) <= 0.05 * then + 65536, f"{now:,} bytes, and was {then:,}"  # scratch space differs a little
 
 # %% ../../nbs/15_efficiency/08_golden.ipynb #1b5f77da
 def _speedup(ours: Results, golden: Results, settings: Equivalence) -> Outcome:
