@@ -6,7 +6,7 @@ PEERS := .venv-peers/bin
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test test-peers bench golden lab text sync notebooks guides lint gates check-export docs
+.PHONY: help demo test test-peers bench golden lab text sync notebooks guides lint gates check-export site readme
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
@@ -23,13 +23,10 @@ test: .venv/.with-dev ## Run tests/ and every notebook but the guides, with no t
 test-peers: .venv-peers/.with-peers .tools/llama ## Compare with PyTorch, transformers, PEFT, bitsandbytes, llama.cpp and scikit-learn
 	$(PEERS)/pytest -q tests/peers
 
-bench: .venv-peers/.with-peers .tools/llama ## Time us beside the peers, against the targets in settings.ini
-	$(PEERS)/python benchmarks/lora.py
-	$(PEERS)/python benchmarks/quant.py
-	$(PEERS)/python benchmarks/merge.py
-	$(PEERS)/python benchmarks/budgets.py
-	$(if $(BANKING77),$(PEERS)/python benchmarks/classify.py $(BANKING77))
-	$(if $(GSM8K),$(PEERS)/python benchmarks/distill.py $(GSM8K))
+BENCHMARKS = speed.py quant.py merge.py budgets.py distributed.py $(if $(BANKING77),'classify.py $(BANKING77)') $(if $(GSM8K),'distill.py $(GSM8K)')
+bench: .venv-peers/.with-bench .tools/llama ## Time us beside the peers, and fail at the end if a target in settings.ini was missed
+	@for each in $(BENCHMARKS); do GSM8K='$(abspath $(GSM8K))' $(PEERS)/python benchmarks/$$each || missed="$$missed $$each"; done; \
+	test -z "$$missed" || { echo "Missed a target, or failed:$$missed"; exit 1; }
 
 golden: .venv/.with-dev ## Record the tests' reference run as the golden one, after a change that is meant
 	RECORD_GOLDEN=1 $(BIN)/pytest -q tests/test_budgets.py -k reference_run
@@ -51,8 +48,8 @@ notebooks: sync ## Rerun the notebooks, or those in NB=path, and store their out
 	$(BIN)/nbdev-clean
 	@$(BIN)/python tools/text_copies.py out
 
-guides: sync ## The same for the guides, one at a time: they download models and train
-	TERM=dumb $(BIN)/nbdev-test $(or $(NB),nbs/guides) --save --n-workers 0
+guides: sync .tools/ollama ## The same for the guides, one at a time: they download models and train
+	PATH="$$PATH:$(CURDIR)/.tools/ollama/bin" TERM=dumb $(BIN)/nbdev-test $(or $(NB),nbs/guides) --save --n-workers 0
 	$(BIN)/nbdev-clean
 	@$(BIN)/python tools/text_copies.py out
 
@@ -68,8 +65,12 @@ check-export: .venv/.with-dev ## Fail if a fresh export differs from the package
 	$(BIN)/nbdev-export
 	git diff --exit-code -- entrenar && test -z "$$(git ls-files --others --exclude-standard entrenar)"
 
-docs: .venv/.with-dev .tools/quarto ## Build the site in _docs/, and README.md from nbs/index.ipynb
-	$(CONDA) run -p $(CURDIR)/.tools/quarto sh -c '$(BIN)/nbdev-docs && $(BIN)/nbdev-readme'
+site: .venv/.with-dev .tools/site ## Build the site in _docs/, and check its links
+	$(CONDA) run -p $(CURDIR)/.tools/site $(BIN)/nbdev-docs
+	.tools/site/bin/lychee --offline --include-fragments --no-progress --root-dir $(CURDIR)/_docs '_docs/**/*.html' '*.md'
+
+readme: .venv/.with-dev .tools/site ## Write README.md from nbs/index.ipynb
+	$(CONDA) run -p $(CURDIR)/.tools/site $(BIN)/nbdev-readme
 	sed -E 's#\]\((\./)?([a-z0-9_/]+\.ipynb)#](nbs/\2#g' README.md > README.tmp && mv README.tmp README.md
 
 .venv/bin/python .venv-peers/bin/python:
@@ -80,12 +81,13 @@ docs: .venv/.with-dev .tools/quarto ## Build the site in _docs/, and README.md f
 	$(BIN)/python -m pip install -q -e '.$(if $(filter core,$*),,[$*])'
 	@touch $@
 
-.venv-peers/.with-peers: pyproject.toml | .venv-peers/bin/python
-	$(PEERS)/python -m pip install -q -e '.[peers]'
+.venv-peers/.with-%: pyproject.toml | .venv-peers/bin/python
+	$(PEERS)/python -m pip install -q -e '.[$*]'
 	@touch $@
 
-.tools/quarto: PACKAGE = quarto
-.tools/llama: PACKAGE = llama.cpp=*=cpu*
+.tools/site: PACKAGES = quarto lychee
+.tools/llama: PACKAGES = 'llama.cpp=*=cpu*'
+.tools/ollama: PACKAGES = 'ollama=*=cpu*'
 .tools/%:
 	@test -n "$(CONDA)" || { echo "$* comes from conda-forge. Install micromamba, mamba or conda first."; exit 1; }
-	$(CONDA) create -y -q -p $(CURDIR)/$@ -c conda-forge '$(PACKAGE)'
+	$(CONDA) create -y -q -p $(CURDIR)/$@ -c conda-forge $(PACKAGES)
