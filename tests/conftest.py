@@ -7,6 +7,7 @@ import hypothesis
 import pytest
 
 import entrenar as en
+import gpus
 from entrenar.cli import main
 from merging import make_family
 from support import chats, tiny_model, write_rows
@@ -16,6 +17,29 @@ hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="Test CUDA on this machine's GPU, and not in the simulator.")
+    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="What `auto` means in every test.")
+
+
+def pytest_configure(config):
+    if not config.getoption("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture
+def gpu(request):
+    """An open GPU."""
+    with gpus.opened(request.config.getoption("gpu")) as patch:
+        yield patch
+
+
+@pytest.fixture(autouse=True)
+def automatic_device(request):
+    if request.config.getoption("device") == "cuda":
+        request.getfixturevalue("gpu")
 
 
 @pytest.fixture(scope="session")

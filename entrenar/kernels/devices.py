@@ -47,8 +47,7 @@ def _open(index: int) -> None:
         backend = importlib.import_module("entrenar.kernels.cuda")
     except ImportError as error:
         raise InputError(f"it needs `pip install 'entrenar[cuda]'` ({brief(str(error), 100)})") from None
-    gpu.types = backend.start(index)
-    gpu.name, gpu.kernels = f"cuda:{index}", backend
+    backend.start(index, backend)
 
 
 @functools.cache
