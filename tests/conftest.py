@@ -13,6 +13,7 @@ from merging import make_family
 from support import chats, tiny_model, write_rows
 
 os.environ["MPLBACKEND"] = "agg"
+collect_ignore_glob = ["test_cuda_*"] * (sys.platform == "darwin")  # CuPy has no wheels for macOS
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25
 )
@@ -32,8 +33,17 @@ def pytest_configure(config):
 @pytest.fixture
 def gpu(request):
     """An open GPU."""
+    pytest.importorskip("cupy")
     with gpus.opened(request.config.getoption("gpu")) as patch:
         yield patch
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    """Run a test on each back end."""
+    if request.param == "cuda":
+        request.getfixturevalue("gpu")
+    return request.param
 
 
 @pytest.fixture(autouse=True)

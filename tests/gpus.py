@@ -92,6 +92,8 @@ def offered(real, execute=as_one_thread):
         finally:
             for cached in devices._automatic, packed_attention.plan, products.tables:
                 cached.cache_clear()
+            for kernel in compiler.KERNELS.values():
+                vars(kernel).pop("_launch", None)
 
 
 @contextlib.contextmanager

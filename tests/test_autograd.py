@@ -27,26 +27,27 @@ def test_gradient_equals_finite_differences(name, seed):
     assert en.gradcheck(lambda *x: function(en, F, *x), inputs)
 
 
-def value_and_gradients(function, arrays, dtype):
+def value_and_gradients(function, arrays, dtype, device="cpu"):
     inputs = [Tensor(x, requires_grad=True, dtype=dtype) for x in arrays]
-    out = function(*inputs)
+    out = function(*(x.to(device) for x in inputs))
+    assert out.device.startswith(device)
     out.backward(np.random.default_rng(0).normal(size=out.shape))
     assert out.dtype == dtype and all(x.grad.dtype == dtype for x in inputs)
-    return [out.data, *(x.grad.data for x in inputs)]
+    return [out.numpy(), *(x.grad.data for x in inputs)]
 
 
-def assert_same_op(function, reference, arrays):
+def assert_same_op(function, reference, arrays, device="cpu"):
     pairs = zip(
-        value_and_gradients(function, arrays, np.float32), value_and_gradients(reference, arrays, np.float64)
+        value_and_gradients(function, arrays, np.float32, device), value_and_gradients(reference, arrays, np.float64)
     )
     for ours, expected in pairs:
         np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-4 * np.abs(expected).max(initial=0.1))
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_float32_stays_float32_and_agrees_with_float64(name):
+def test_float32_stays_float32_and_agrees_with_float64(name, device):
     shapes, function = CASES[name]
-    assert_same_op(*[lambda *x: function(en, F, *x)] * 2, draw_inputs(shapes, 5))
+    assert_same_op(*[lambda *x: function(en, F, *x)] * 2, draw_inputs(shapes, 5), device)
 
 
 @given(seeds)

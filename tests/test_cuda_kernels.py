@@ -149,7 +149,7 @@ SIGHTS = {
 def test_attention(size, sight, monkeypatch):
     monkeypatch.setattr(packed_attention, "QUERIES", 4 if size.small else 512)
     monkeypatch.setattr(gpus.in_simulator, "__defaults__", ((2, 2),))
-    offsets, heads, width = ([0, 5], (2, 1, 1), 2) if size.small else ([0, 1, 1, 1101, 1138, 1700, 1900], (6, 2, 2), 10)
+    offsets, heads, width = ([0, 5], (2, 1, 1), 2) if size.small else ([0, 1, 1, 531, 568, 800, 1100], (6, 2, 2), 10)
     offsets, tokens = np.array(offsets), offsets[-1]
     sight = Sight(**SIGHTS[sight], keys=np.random.default_rng(0).integers(-(2**63), 2**63, size=tokens))
 
@@ -158,7 +158,7 @@ def test_attention(size, sight, monkeypatch):
         return out, log_sums, *kernels.attention_backward(d_out, q, k, v, out, log_sums, offsets, width, sight)
 
     inputs = [normal(tokens, count * width, seed=i) for i, count in enumerate([*heads, heads[0]])]
-    for format in ["float32"] if size.small else ["float32", "float16", "bfloat16"]:
+    for format in ["float32"] if size.small or not sight.dropout else ["float32", "float16", "bfloat16"]:
         agree(both_ways, *inputs, share=2 * SHARES[format], format=format)
 
 

@@ -36,7 +36,7 @@ batch_size: 4
 def test_validate_lists_every_fault_with_its_line(tmp_path, cli):
     (tmp_path / "m.yaml").write_text(FAULTY)
     expected = [
-        "line 1: model.device: 'tpu' is not supported",
+        "line 1: model.device: 'tpu' should be auto, cpu, cuda or cuda:N",
         "line 4: data.max_lenght: is not a key. Did you mean 'max_length'?",
         "line 6: optimizer.lr: 'fast' should be a valid number",
         "line 7: optimizer.momentum: belongs to sgd or rmsprop",

@@ -341,7 +341,9 @@ class Tensor(Recorded):
 
     def permute(self, *dims: Any) -> "Tensor":
         order = _axes(self, _sizes(dims))
-        return record(self.data.transpose(order), (self,), lambda g: (g.transpose(np.argsort(order)),))
+        return record(
+            self.data.transpose(order), (self,), lambda g: (g.transpose(np.argsort(order).tolist()),)
+        )
 
     def transpose(self, dim0: int, dim1: int) -> "Tensor":
         return record(self.data.swapaxes(dim0, dim1), (self,), lambda g: (g.swapaxes(dim0, dim1),))

@@ -40,10 +40,10 @@ def _read_as(model: Predictor, reading: dict[str, Any]) -> None:
 
 
 def score(
-    source: str, data: Path, adapter: str | None, format: str | None, **reading: Any
+    source: str, data: Path, adapter: str | None, format: str | None, device: str = "auto", **reading: Any
 ) -> dict[str, float]:
     "A model's loss and metrics on a file."
-    model = load_model(source, adapter)
+    model = load_model(source, adapter).to(device)
     reading = {name: value for name, value in reading.items() if value is not None}
     if isinstance(model, Predictor):
         _read_as(model, reading)
@@ -110,6 +110,7 @@ def write_predictions(
     force: bool,
     adapter: str | None = None,
     input_column: str | None = None,
+    device: str = "auto",
 ) -> int:
     "Copy a file's rows to `output` with a `prediction` column, and return how many there were."
     refuse_to_overwrite(output, force)
@@ -125,7 +126,8 @@ def write_predictions(
     if find_name("prediction", (table := Table(read_rows(data, format), data)).columns):
         raise InputError(f"{data} has a 'prediction' column already. Rename it.")
     rows = [
-        row.fields | {"prediction": prediction} for row, prediction in zip(table.rows, model.predict(table))
+        row.fields | {"prediction": prediction}
+        for row, prediction in zip(table.rows, model.to(device).predict(table))
     ]
     with atomic(output) as partial:
         _write_rows(partial, written_as, [*table.columns, "prediction"], rows)

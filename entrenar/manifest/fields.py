@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Number', 'Name', 'Several', 'Count', 'Whole', 'Positive', 'Amount', 'Fraction', 'Share', 'Duration', 'Location',
-           'Names', 'aliases', 'seconds_in', 'section_in', 'Section', 'Switch']
+           'Names', 'device_name', 'aliases', 'seconds_in', 'section_in', 'Section', 'Switch']
 
 # %% ../../nbs/18_manifest/00_fields.ipynb #d56eb2a1
 import os
@@ -29,6 +29,13 @@ def _number(value: Any) -> Any:
 
 def _name(value: Any) -> Any:
     return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
+
+
+def device_name(value: str) -> str:
+    "Check the form of a device's name."
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]{1,4})?", value):
+        raise ValueError("Input should be auto, cpu, cuda or cuda:N")
+    return value
 
 
 def aliases(**spellings: str) -> BeforeValidator:

@@ -22,7 +22,7 @@ from ..data.batches import digest
 from ..data.loader import Loader, Stage
 from ..data.splits import split
 from ..export.gguf_writing import metadata_of
-from ..kernels import Array, Stored
+from ..kernels import Array, Stored, choose_device, token_budget
 from ..lora.adapt import lora_layers
 from .classifying import EncoderSubject
 from .fields import seconds_in
@@ -36,6 +36,7 @@ from entrenar.manifest.parts import (
 )
 from .quantizing import prepare
 from .reading import anchored, data_files, load_manifest, missing_files
+from .rules import cpu_only_keys
 from .schema import Manifest
 from .subjects import TableSubject, TextSubject
 from ..models import Encoder, TableModel, load_model
@@ -73,6 +74,7 @@ class Job:
     "A settled manifest with its data read. `rows` holds the numbers of the `train`, `val` and `test` rows."
 
     def __init__(self, m: Manifest, started: datetime.datetime | None = None) -> None:
+        self.device = choose_device("cpu" if cpu_only_keys(m) else m.model.device)
         self.m, self.subject = m, open_subject(m, started or datetime.datetime.now())
         self.fingerprints: dict[str, str] = {}
         self._files: dict[str, Array] = {}
@@ -167,6 +169,7 @@ class Job:
             )
         number = [each.source for each in settings.faculty].index(source)
         self.fingerprints[f"distillation.teachers.{number}"] = model_fingerprint(teacher.model)
+        teacher.model.to(self.device)
         if not (settings.top_k and cache):
             return teacher
         rows = np.concatenate([self.rows["train"], *(rows for stage in self.stages for rows in stage.rows)])
@@ -183,6 +186,7 @@ class Job:
         self.subject.ready(model, rows)
         for parameter in matching(model, self.m.model.freeze, "model.freeze"):
             parameter.requires_grad = False
+        model.to(self.device)
         if not settings:
             return model, dataset, None
         layers = (
@@ -201,7 +205,9 @@ class Job:
         drawing: dict[str, Any] = m.data.loader.model_dump() | {
             "accumulation_steps": t.gradient.accumulation_steps,
             "seed": m.seed,
-            "token_budget": 1024 if isinstance(model, Encoder) else 512,
+            "token_budget": token_budget(
+                self.device, 1024 if isinstance(model, Encoder) else 512, sum(model.widths)
+            ),
         }
         loader = Loader(dataset, **drawing, rows=rows["train"], stages=self.stages)
         optimizer = build_optimizer(distiller or model, m.optimizer)

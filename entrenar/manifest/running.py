@@ -179,8 +179,9 @@ def _carry_out(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Call
         fastest(model, tokens, m.training.deterministic) if m.training.benchmark else replace(kernels.tuning)
     )
     with tuned(choice), log.recording(trainer):
+        place = "{threads} threads" if job.device == "cpu" else job.device
         say(
-            "Training {trainable_parameters:,} of {parameters:,} parameters on {threads} threads.".format(
+            f"Training {{trainable_parameters:,}} of {{parameters:,}} parameters on {place}.".format(
                 **log.summary
             )
         )

@@ -13,7 +13,7 @@ __all__ = ['BaseType', 'FileType', 'ColumnType', 'RangeMethod', 'VARIANTS', 'Met
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from ..base.types import BLOCK_TYPES, FILE_TYPES, MIXES, OWN_TYPES
 from .distilling import Distillation
@@ -33,6 +33,7 @@ from entrenar.manifest.fields import (
     Switch,
     Whole,
     aliases,
+    device_name,
 )  # fmt: skip
 
 # %% ../../nbs/18_manifest/02_schema.ipynb #c2d6fe38
@@ -77,8 +78,8 @@ class Model(Section):
     architecture: Architecture | None = None
     task: Annotated[Literal["causal_lm", "classification", "regression"], Name] | None = None
     "By default, `causal_lm` for a language model, and otherwise whichever suits the target column."
-    device: Annotated[Literal["auto", "cpu"], Name] = "auto"
-    "Where to train. Both mean the CPU."
+    device: Annotated[str, Name, AfterValidator(device_name)] = "auto"
+    "`cpu`, `cuda`, `cuda:N`, or `auto`: a GPU if there is one that passes its self-check, and otherwise the CPU."
     freeze: Names = []
     "Parameters not to train: whole parts of a name (`embed_tokens`, `layers.0`), or patterns with `*`."
 

@@ -107,7 +107,7 @@ class RunLog(Callback):
             self.update(
                 parameters=sum(size for size, _ in sizes), trainable_parameters=sum(size * trains for size, trains in sizes),
                 steps_per_epoch=len(trainer.loader), total_steps=None, unit=unit_of(trainer), process=this_process(),
-                device="cpu", simd=kernels.SIMD, threads=kernels.get_num_threads(),
+                device=trainer.model.device, simd=kernels.SIMD, threads=kernels.get_num_threads(),
             )  # fmt: skip
             yield
         except BaseException as error:
