@@ -23,6 +23,7 @@ website:
       - {section: Guides, contents: guides/*}
       - {section: Basics, contents: 00_base/*}
       - {section: Kernels, contents: 01_kernels/*}
+      - {section: Kernels for a GPU, contents: 01_kernels_cuda/*}
       - {section: Gradients, contents: 02_gradients/*}
       - {section: Layers, contents: 03_nn/*}
       - {section: Optimizers, contents: 04_optim/*}
@@ -36,6 +37,7 @@ website:
       - {section: Merging, contents: 12_merge/*}
       - {section: Distillation, contents: 13_distill/*}
       - {section: Monitoring, contents: 14_monitor/*}
+      - {section: Several processes, contents: 16_distributed/*}
       - {section: Training, contents: 17_training/*}
       - {section: The manifest, contents: 18_manifest/*}
       - {section: The command line, contents: 19_cli/*}

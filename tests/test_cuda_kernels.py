@@ -120,7 +120,7 @@ def test_decoding(size, format):
     agree(lambda w: w.take(np.array([2] if size.small and width > 64 else [2, 0, 2])), stored, share=2e-7)
     if not size.small:
         agree(lambda w: w.decoded(), stored, share=2e-7)
-        agree(lambda x, w: kernels.matmul(x, w, True), normal(9, width), stored, share=3e-2, format="auto")
+        agree(lambda x, w: kernels.matmul(x, w, True, bits=16), normal(9, width), stored, share=3e-2, format="auto")
 
 
 @pytest.mark.parametrize("format", SHARES)
@@ -131,10 +131,18 @@ def test_products(gpu, format):
         b = normal(n, k) if transposed else normal(k, n)
 
         def product(a, b, start, transposed=transposed, strided=strided, add=add):
-            return kernels.matmul(a.T if strided else a[:, ::-1], b, transposed, 0.5, start if add else None)
+            return kernels.matmul(a.T if strided else a[:, ::-1], b, transposed, 0.5, start if add else None, 16)
 
         inputs = normal(k, m) if strided else normal(m, k), kernels.encode(b, held) if held else b, normal(m, n, seed=1)
         agree(product, *inputs, share=SHARES[format], format=format.replace("tf32", "float32"))
+
+
+def both_ways(offsets, width, sight):
+    def attend(q, k, v, d_out):
+        out, log_sums = kernels.attention(q, k, v, offsets, width, sight)
+        return out, log_sums, *kernels.attention_backward(d_out, q, k, v, out, log_sums, offsets, width, sight)
+
+    return attend
 
 
 SIGHTS = {
@@ -153,23 +161,20 @@ def test_attention(size, sight, monkeypatch):
     offsets, tokens = np.array(offsets), offsets[-1]
     sight = Sight(**SIGHTS[sight], keys=np.random.default_rng(0).integers(-(2**63), 2**63, size=tokens))
 
-    def both_ways(q, k, v, d_out):
-        out, log_sums = kernels.attention(q, k, v, offsets, width, sight)
-        return out, log_sums, *kernels.attention_backward(d_out, q, k, v, out, log_sums, offsets, width, sight)
-
     inputs = [normal(tokens, count * width, seed=i) for i, count in enumerate([*heads, heads[0]])]
     for format in ["float32"] if size.small or not sight.dropout else ["float32", "float16", "bfloat16"]:
-        agree(both_ways, *inputs, share=2 * SHARES[format], format=format)
+        agree(both_ways(offsets, width, sight), *inputs, share=2 * SHARES[format], format=format)
 
 
-@pytest.mark.parametrize("queries, window", [(1, ALL), (5, 9), (530, ALL)])
-def test_attention_over_a_cache(gpu, queries, window):
-    inputs = normal(queries, 24), normal(600, 8), normal(600, 8, seed=1)
-    agree(lambda *x: kernels.attention(*x, np.array([0, queries]), 4, Sight(window)), *inputs)
+@pytest.mark.parametrize("offsets, window", [([0, 0, 1], ALL), ([0, 2, 7], 9), ([0, 3, 533], ALL)])
+def test_attention_with_more_keys_than_queries(gpu, offsets, window):
+    inputs = normal(offsets[-1], 24), normal(600, 8), normal(600, 8, seed=1), normal(offsets[-1], 24, seed=1)
+    agree(both_ways(np.array(offsets), 4, Sight(window, key_offsets=np.array([0, 11, 600]))), *inputs, share=2e-5)
 
 
 def test_a_long_batch_holds_few_scores_at_once(gpu):
-    stacks = packed_attention.plan((0, 8192, 8200, 12288, *range(12800, 32769, 512)), 0, 15, ALL, 0)
+    offsets = 0, 8192, 8200, 12288, *range(12800, 32769, 512)
+    stacks = packed_attention.plan(offsets, offsets, 15, ALL, 0)
     sizes = [len(stack.table) * 15 * stack.queries * stack.keys for stack in stacks]
     assert max(sizes) <= packed_attention.SCORES_AT_ONCE and len(stacks) < 25
 

@@ -51,11 +51,11 @@ def test_a_lora_step_in_the_simulator_is_the_cpus(request, monkeypatch):
             assert_close(a, b, 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["float32", "bfloat16", "float16", "qlora", "taught", "lamb", "full"])
+@pytest.mark.parametrize("kind", ["float32", "bfloat16", "float16", "auto", "qlora", "taught", "lamb", "full"])
 def test_a_step_copies_only_its_logged_numbers_to_the_host(kind, tiny):
     with gpus.opened(real=False):
         model = en.quant.quantize_model(en.load_model(tiny)) if kind == "qlora" else en.load_model(tiny)
-        trainer = lora_trainer(model, "cuda", budget=10, mixed_precision=kind if "float" in kind else "float32")
+        trainer = lora_trainer(model, "cuda", budget=10, mixed_precision=kind if kind in ("auto", "bfloat16", "float16") else "float32")
         if kind == "taught":
             trainer.objective = en.distill.Distiller(trainer.model, tiny_model(1).to("cuda"))
         if kind in ("lamb", "full"):
@@ -67,7 +67,7 @@ def test_a_step_copies_only_its_logged_numbers_to_the_host(kind, tiny):
     assert max(stand_in.log.uploads) < 300  # ids, angles and keys, and no weight
 
 
-@pytest.mark.parametrize("format, code", [("float32", "0 77"), ("float16", "2 68"), ("bfloat16", "14 68")])
+@pytest.mark.parametrize("format, code", [("float32", "0 77"), ("float16", "2 68"), ("bfloat16", "14 68"), ("auto", "14 68")])
 def test_products_go_to_the_tensor_cores_in_each_format(format, code, tiny):
     with gpus.opened(real=False) as patch:
         patch.setattr(arrays, "use_tf32", True)
@@ -91,6 +91,7 @@ MANIFESTS = {
     "dora": ["lora={use_dora: true, dropout: 0.1, target_modules: [q_proj, embed_tokens, lm_head]}"],
     "nf4": ["lora.quantize_base=true", "optimizer={name: lamb, lr: 0.01}", "training.validation.metrics=[accuracy]"],
     "layers": ["distillation={teacher: teacher, layers: {loss: mse}}"],
+    "prefix": ["data.train=alike.jsonl"],
     "top_k": ["distillation={teacher: teacher, top_k: 5}"],
     "calibrated": ["quantize={bits: 8, calibration: {samples: 2}}", "output.gguf=q8_0"],
 }
@@ -100,6 +101,7 @@ MANIFESTS = {
 def test_a_manifest_gives_the_cpus_run(name, job, gpu, tmp_path):
     gpu.setattr(kernels, "cache_folder", lambda: tmp_path / "cache/kernels")
     en.export.save_model(tiny_model(1, hidden_size=44), "teacher")
+    write_rows("alike.jsonl", [{"input_ids": [*range(20), *range(30 * n, 32 * n)]} for n in range(1, 5)])
     assert_same_runs(job, *MANIFESTS[name])
 
 
@@ -198,7 +200,7 @@ def test_asking_for_a_gpu_where_there_is_none(job, tiny, cli, monkeypatch):
     assert python(code, CUDA_VISIBLE_DEVICES="").stdout == "cpu False\n"
 
 
-@pytest.mark.parametrize("setting", ["training.benchmark=true", "quantize.qat={enabled: true}"])
+@pytest.mark.parametrize("setting", ["training.benchmark=true", "quantize.qat={enabled: true}", "training.distributed={world_size: 2}"])
 def test_what_needs_the_cpu_is_refused_by_name_and_keeps_auto_there(setting, job, gpu):
     with pytest.raises(InputError, match=f"{setting.partition('=')[0]}: works only on the CPU"):
         en.train(job, [setting, "model.device=cuda"])

@@ -40,7 +40,7 @@ def cpu_only_keys(m: Manifest) -> list[str]:
     "The keys in use that a GPU cannot honour."
     keys = {
         "training.benchmark": m.training.benchmark,
-        "training.distributed": getattr(m.training, "distributed", None),
+        "training.distributed": m.training.distributed,
         "quantize.qat": m.quantize and m.quantize.qat,
     }
     return [key for key, used in keys.items() if used]
@@ -282,6 +282,11 @@ def _training(m: Manifest) -> Faults:
             t.deterministic and t.duration,
             "training.deterministic",
             "cannot go with duration, which depends on timing. Use max_steps.",
+        ),
+        (
+            t.distributed and t.distributed.world_size != 1 and m.model.device.startswith("cuda"),
+            "training.distributed",
+            f"works on CPUs only, and cannot go with model.device: {m.model.device}. Keep one.",
         ),
         (
             t.curriculum and t.validation.cross_validation,

@@ -57,13 +57,14 @@ class Piece(NamedTuple):
 FIELDS = len(Piece._fields)
 
 
-def pieces_of(start: int, stop: int, past: int, window: int, ahead: int) -> Iterator[Piece]:
-    "The pieces of a sequence that has `past` more keys than queries."
-    length = stop - start + past
+def pieces_of(queries: tuple[int, int], keys: tuple[int, int], window: int, ahead: int) -> Iterator[Piece]:
+    "The pieces of a sequence, given where its queries and its keys start and stop. It may have `past` more keys."
+    (start, stop), length = queries, keys[1] - keys[0]
+    past = length - (stop - start)
     for top in range(0, stop - start, QUERIES):
         count = min(QUERIES, stop - start - top)
         first, end = max(0, past + top + 1 - window), min(length, past + top + count + ahead)
-        yield Piece(start + top, count, start + first, end - first, first, past + top - first, length)
+        yield Piece(start + top, count, keys[0] + first, end - first, first, past + top - first, length)
 
 
 def stacked(pieces: list[Piece], heads: int) -> Iterator[list[Piece]]:
@@ -90,9 +91,13 @@ class Stack(NamedTuple):
 
 
 @functools.lru_cache(maxsize=8)
-def plan(offsets: tuple[int, ...], past: int, heads: int, window: int, ahead: int) -> list[Stack]:
+def plan(
+    offsets: tuple[int, ...], key_offsets: tuple[int, ...], heads: int, window: int, ahead: int
+) -> list[Stack]:
     "The stacks for a batch."
-    sequences = [pieces_of(start, stop, past, window, ahead) for start, stop in itertools.pairwise(offsets)]
+    sequences = [
+        pieces_of(*ends, window, ahead) for ends in zip(*map(itertools.pairwise, (offsets, key_offsets)))
+    ]
     rounds = [list(filter(None, pieces)) for pieces in itertools.zip_longest(*sequences)]
     tables = [np.array(stack, np.int64) for pieces in rounds for stack in stacked(pieces, heads)]
     return [Stack(sent(table), *(-(-table[:, [1, 3]].max(0) // 8) * 8).tolist()) for table in tables]
@@ -235,8 +240,11 @@ class _Work:
         _unpad(*self._layout(out, side), padded, out)
 
 
-def _steps(q: Array, k: Array, offsets: Array, size: int, sight: Sight) -> Iterator[_Work]:
-    stacks = plan(tuple(offsets.tolist()), len(k) - len(q), q.shape[1] // size, sight.window, sight.ahead)
+def _steps(q: Array, k: Array, v: Array, offsets: Array, size: int, sight: Sight) -> Iterator[_Work]:
+    key_offsets = check_attention(q, k, v, offsets, size, sight)
+    stacks = plan(
+        tuple(offsets.tolist()), tuple(key_offsets.tolist()), q.shape[1] // size, sight.window, sight.ahead
+    )
     return (_Work(stack, q, k, size, sight) for stack in stacks)
 
 
@@ -244,10 +252,9 @@ def attention(
     q: Array, k: Array, v: Array, offsets: Array, head_size: int, sight: Sight = CAUSAL
 ) -> tuple[Array, Array]:
     "The output [T, H × D], and the log of each softmax's denominator [H, T]."
-    check_attention(q, k, v, offsets, head_size, sight)
     q, k, v = map(floats, (q, k, v))
     out, log_sums = empty(q.shape), empty((q.shape[1] // head_size, len(q)))
-    for work in _steps(q, k, offsets, head_size, sight):
+    for work in _steps(q, k, v, offsets, head_size, sight):
         _weigh(*work.softmax, *held_as(work.weights, work.format), len(q), log_sums)
         work.deliver(work.product(work.weights, work.padded(v, _OF_KEYS), (False, False)), _OF_QUERIES, out)
     return out, log_sums
@@ -258,11 +265,9 @@ def attention_backward(
     sight: Sight = CAUSAL,
 ) -> tuple[Array, Array, Array]:  # fmt: skip
     "The gradients of `attention` with respect to `q`, `k` and `v`. It has no need of `out` and `log_sums`."
-    if len(k) != len(q):
-        raise ValueError("Attention over cached keys has no gradient. Generate inside `no_grad()`.")
     (q, k, v), given = map(floats, (q, k, v)), sized(d_out, q.size)
     dq, dk, dv = empty(q.shape), zeros_like(k), zeros_like(v)
-    for work in _steps(q, k, offsets, head_size, sight):
+    for work in _steps(q, k, v, offsets, head_size, sight):
         d_padded, d_scores = work.padded(given, _OF_QUERIES), empty(work.scores.shape, work.format)
         d_weights = work.product(d_padded, work.padded(v, _OF_KEYS), (False, True))
         _weigh_backward(

@@ -86,9 +86,11 @@ def encode(array: Array | Stored, format: str) -> Stored:
 NARROW = 64
 
 
-def operand_format() -> str:
-    "What the operands of a large product are rounded to."
-    return "bfloat16" if (chosen := precision.get()) == "auto" else chosen
+def operand_format(bits: int = 16) -> str:
+    "What the operands of a large product are rounded to, if its caller says that `bits` are enough."
+    if (chosen := precision.get()) != "auto":
+        return chosen
+    return "bfloat16" if bits <= 16 else "float32"
 
 
 def operand(x: Array | Stored, format: str, turned: bool) -> tuple[Array, bool]:
@@ -101,17 +103,20 @@ def operand(x: Array | Stored, format: str, turned: bool) -> tuple[Array, bool]:
 
 
 def matmul(
-    a: Array, b: Array | Stored, transposed: bool = False, scale: float = 1.0, add_to: Array | None = None
-) -> Array:
-    "`scale * a @ b`, or `scale * a @ b.T`, in float32. With `add_to`, the result is added to that array."
+    a: Array, b: Array | Stored, transposed: bool = False, scale: float = 1.0, add_to: Array | None = None,
+    bits: int = 32, plus: tuple[Array, Array | Stored] | None = None,
+) -> Array:  # fmt: skip
+    "`scale * a @ b`, or `scale * a @ b.T`, added to any `add_to`. The product of the pair `plus`, transposed alike, is added too."
     (m, k), (inner, n) = a.shape, b.shape[::-1] if transposed else b.shape
     out = empty((m, n)) if add_to is None else add_to
     if k != inner or out.shape != (m, n) or floats(out) is not out:
         raise ValueError(
             f"Cannot multiply {(m, k)} by {(inner, n)} into {out.shape}, which must be contiguous float32."
         )
-    if not m * k * n:
-        return zeros_like(out) if add_to is None else out
-    format = operand_format() if isinstance(b, Stored) or min(m, k, n) > NARROW else "float32"
-    (left, turn_left), (right, turn_right) = operand(a, format, False), operand(b, format, transposed)
-    return gemm(left, right, out, format, (turn_left, turn_right), scale, add_to is not None)
+    if m * k * n:
+        format = operand_format(bits) if isinstance(b, Stored) or min(m, k, n) > NARROW else "float32"
+        (left, turn_left), (right, turn_right) = operand(a, format, False), operand(b, format, transposed)
+        gemm(left, right, out, format, (turn_left, turn_right), scale, add_to is not None)
+    elif add_to is None:
+        out = zeros_like(out)
+    return matmul(*plus, transposed, add_to=out) if plus else out
