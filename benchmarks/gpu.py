@@ -60,7 +60,8 @@ def lora_step(python, rounds):
     with tempfile.TemporaryDirectory() as name:
         prepare(folder := Path(name))
         trials = [
-            {"entrenar": ours(folder)} | {f"peft {dtype}": peer(python, folder, dtype) for dtype in ("float32", "bfloat16")}
+            {"entrenar": ours(folder)}
+            | {f"peft {dtype}": peer(python, folder, dtype) for dtype in ("float32", "bfloat16")}
             for _ in range(rounds)
         ]
     pairs = [pair for trial in trials for pair in zip(trial["entrenar"], trial["peft float32"], strict=True)]
@@ -68,16 +69,24 @@ def lora_step(python, rounds):
         sys.exit(f"The losses differ from the peer's by {gap:.2%}, so the timings mean nothing.")
     found = {}
     for name in trials[0]:
-        speeds = [ROWS * LENGTH / median(step["seconds"] for step in trial[name][WARM_UP:]) for trial in trials]
+        speeds = [
+            ROWS * LENGTH / median(step["seconds"] for step in trial[name][WARM_UP:]) for trial in trials
+        ]
         found[name] = {"tokens_per_second": median(speeds), "slowest": min(speeds), "fastest": max(speeds)}
-        print("{:14}{tokens_per_second:,.0f} tokens/s ({slowest:,.0f} to {fastest:,.0f})".format(name, **found[name]))
+        print(
+            "{:14}{tokens_per_second:,.0f} tokens/s ({slowest:,.0f} to {fastest:,.0f})".format(
+                name, **found[name]
+            )
+        )
     own, *others = (each["tokens_per_second"] for each in found.values())
     return {"contenders": found, "loss_gap": gap, "speed": own / max(others)}
 
 
 def matmul(repeats=300):
     """Each pass is timed until the GPU has finished it."""
-    a, b, given = (en.Tensor(x).to("cuda") for x in np.random.default_rng(0).random((3, 512, 512), np.float32))
+    a, b, given = (
+        en.Tensor(x).to("cuda") for x in np.random.default_rng(0).random((3, 512, 512), np.float32)
+    )
     a.requires_grad, b.requires_grad, wait, times = True, True, cupy.cuda.Device().synchronize, []
     for _ in range(repeats):
         a.grad = b.grad = None

@@ -16,7 +16,9 @@ from transformers import AutoModelForCausalLM
 def main(folder, batch_size, adapter_dtype, device):
     wide, size = adapter_dtype == "float32", int(batch_size)
     base = AutoModelForCausalLM.from_pretrained(Path(folder, "base"), dtype=torch.bfloat16)
-    model = PeftModel.from_pretrained(base, Path(folder, "start"), is_trainable=True, autocast_adapter_dtype=wide)
+    model = PeftModel.from_pretrained(
+        base, Path(folder, "start"), is_trainable=True, autocast_adapter_dtype=wide
+    )
     trained = [p for p in model.to(device).train().parameters() if p.requires_grad]
     optimizer, records = torch.optim.AdamW(trained, lr=2e-4, fused=True), []
     rows = [json.loads(line)["input_ids"] for line in Path(folder, "rows.jsonl").read_text().splitlines()]

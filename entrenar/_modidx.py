@@ -1943,6 +1943,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'entrenar.manifest.job.Job.length': ('18_manifest/job.html#job.length', 'entrenar/manifest/job.py'),
                                        'entrenar.manifest.job.Job.trainer': ( '18_manifest/job.html#job.trainer',
                                                                               'entrenar/manifest/job.py'),
+                                       'entrenar.manifest.job._device_for': ( '18_manifest/job.html#_device_for',
+                                                                              'entrenar/manifest/job.py'),
                                        'entrenar.manifest.job.held_out': ('18_manifest/job.html#held_out', 'entrenar/manifest/job.py'),
                                        'entrenar.manifest.job.model_fingerprint': ( '18_manifest/job.html#model_fingerprint',
                                                                                     'entrenar/manifest/job.py'),

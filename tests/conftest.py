@@ -21,8 +21,12 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
-    parser.addoption("--gpu", action="store_true", help="Test CUDA on this machine's GPU, and not in the simulator.")
-    parser.addoption("--device", choices=["cpu", "cuda"], default="cpu", help="What `auto` means in every test.")
+    parser.addoption(
+        "--gpu", action="store_true", help="Test CUDA on this machine's GPU, and not in the simulator."
+    )
+    parser.addoption(
+        "--device", choices=["cpu", "cuda"], default="cpu", help="What `auto` means in every test."
+    )
 
 
 def pytest_configure(config):

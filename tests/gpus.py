@@ -60,14 +60,18 @@ def for_the_cpu(function):
 
     if function.__name__ in ALONE:
         return numba.njit(ALONE[function.__name__])
-    names = {name: swapped(x) for name, x in function.__globals__.items() if name in function.__code__.co_names}
+    names = {
+        name: swapped(x) for name, x in function.__globals__.items() if name in function.__code__.co_names
+    }
     cells = tuple(types.CellType(swapped(cell.cell_contents)) for cell in function.__closure__ or ())
     clone = types.FunctionType(function.__code__, names | {"__name__": __name__}, closure=cells)
     return numba.njit(clone, boundscheck=True, error_model="numpy")
 
 
 def as_one_thread(kernel, blocks, threads, arguments):
-    given = [np.empty(0, hint.__metadata__[0]) if x is None else x for hint, x in zip(kernel.hints, arguments)]
+    given = [
+        np.empty(0, hint.__metadata__[0]) if x is None else x for hint, x in zip(kernel.hints, arguments)
+    ]
     for_the_cpu(kernel.function)(*given)
 
 

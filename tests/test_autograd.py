@@ -38,7 +38,8 @@ def value_and_gradients(function, arrays, dtype, device="cpu"):
 
 def assert_same_op(function, reference, arrays, device="cpu"):
     pairs = zip(
-        value_and_gradients(function, arrays, np.float32, device), value_and_gradients(reference, arrays, np.float64)
+        value_and_gradients(function, arrays, np.float32, device),
+        value_and_gradients(reference, arrays, np.float64),
     )
     for ours, expected in pairs:
         np.testing.assert_allclose(ours, expected, rtol=0, atol=1e-4 * np.abs(expected).max(initial=0.1))

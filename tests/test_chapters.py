@@ -40,6 +40,8 @@ def run_example(source, name, namespace):
 
 @pytest.mark.parametrize("path", CHAPTERS, ids=module_of)
 def test_examples(path, monkeypatch):
+    if "cuda" in path.parent.name:
+        pytest.importorskip("cupy")
     monkeypatch.chdir(path.parent)
     namespace = {"__name__": "__main__", "display": display}
     for number, source in enumerate(code_cells(path), 1):

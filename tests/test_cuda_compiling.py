@@ -19,8 +19,12 @@ def test_it_compiles_with_no_float64_and_takes_what_the_launcher_passes(name):
         ptx = kernel.ptx(capability)
         assert ".target sm_{}{}".format(*capability) in ptx and ".f64" not in ptx
         (parameters,) = re.findall(r"\.entry\s+[\w$]+\((.*?)\)", ptx, re.S)
-        assert re.findall(r"\.param \.[ubf](\d+)", parameters) == [PARAMETERS.get(h, "64") for h in kernel.hints]
-        assert ".extern" not in ptx and ".local" not in ptx and "call" not in re.findall(r"^\s*(\w+)", ptx, re.M)
+        assert re.findall(r"\.param \.[ubf](\d+)", parameters) == [
+            PARAMETERS.get(h, "64") for h in kernel.hints
+        ]
+        assert (
+            ".extern" not in ptx and ".local" not in ptx and "call" not in re.findall(r"^\s*(\w+)", ptx, re.M)
+        )
         assert compiler.assemble(ptx, capability).startswith(b"\x7fELF")
 
 

@@ -106,7 +106,9 @@ def test_sixteen_bits_round_as_on_the_cpu(size, format):
     values = (stored := Stored.from_bytes(every.view(np.uint8), format, every.shape)).decoded()
     np.testing.assert_array_equal(kernels.to_device(stored, "cuda").decoded().get(), values)
     finite = np.sort(values[np.isfinite(values)])
-    x = np.concatenate([values, finite[1:] / 2 + finite[:-1] / 2, np.float32([65519, 65520, 3.4e38, 1e-30, -np.inf])])
+    x = np.concatenate(
+        [values, finite[1:] / 2 + finite[:-1] / 2, np.float32([65519, 65520, 3.4e38, 1e-30, -np.inf])]
+    )
     ours = kernels.encode(kernels.to_device(x, "cuda"), format).get()
     assert ours.data.tobytes() == kernels.encode(x, format).data.tobytes()
 
@@ -120,27 +122,46 @@ def test_decoding(size, format):
     agree(lambda w: w.take(np.array([2] if size.small and width > 64 else [2, 0, 2])), stored, share=2e-7)
     if not size.small:
         agree(lambda w: w.decoded(), stored, share=2e-7)
-        agree(lambda x, w: kernels.matmul(x, w, True, bits=16), normal(9, width), stored, share=3e-2, format="auto")
+        agree(
+            lambda x, w: kernels.matmul(x, w, True, bits=16),
+            normal(9, width),
+            stored,
+            share=3e-2,
+            format="auto",
+        )
 
 
 @pytest.mark.parametrize("format", SHARES)
 def test_products(gpu, format):
     gpu.setattr(arrays, "use_tf32", format != "float32")
     sizes, flags = [(1, 7, 5), (5, 1, 1), (70, 131, 67), (3, 0, 2), (0, 3, 2)], [[False, True]] * 3
-    for (m, k, n), held, transposed, strided, add in itertools.product(sizes, [None, "bfloat16", "float16"], *flags):
+    for (m, k, n), held, transposed, strided, add in itertools.product(
+        sizes, [None, "bfloat16", "float16"], *flags
+    ):
         b = normal(n, k) if transposed else normal(k, n)
 
         def product(a, b, start, transposed=transposed, strided=strided, add=add):
-            return kernels.matmul(a.T if strided else a[:, ::-1], b, transposed, 0.5, start if add else None, 16)
+            bits = 16 if kernels.precision.get() == "auto" else 32
+            return kernels.matmul(
+                a.T if strided else a[:, ::-1], b, transposed, 0.5, start if add else None, bits
+            )
 
-        inputs = normal(k, m) if strided else normal(m, k), kernels.encode(b, held) if held else b, normal(m, n, seed=1)
+        inputs = (
+            normal(k, m) if strided else normal(m, k),
+            kernels.encode(b, held) if held else b,
+            normal(m, n, seed=1),
+        )
         agree(product, *inputs, share=SHARES[format], format=format.replace("tf32", "float32"))
 
 
 def both_ways(offsets, width, sight):
     def attend(q, k, v, d_out):
         out, log_sums = kernels.attention(q, k, v, offsets, width, sight)
-        return out, log_sums, *kernels.attention_backward(d_out, q, k, v, out, log_sums, offsets, width, sight)
+        return (
+            out,
+            log_sums,
+            *kernels.attention_backward(d_out, q, k, v, out, log_sums, offsets, width, sight),
+        )
 
     return attend
 
@@ -157,7 +178,9 @@ SIGHTS = {
 def test_attention(size, sight, monkeypatch):
     monkeypatch.setattr(packed_attention, "QUERIES", 4 if size.small else 512)
     monkeypatch.setattr(gpus.in_simulator, "__defaults__", ((2, 2),))
-    offsets, heads, width = ([0, 5], (2, 1, 1), 2) if size.small else ([0, 1, 1, 531, 568, 800, 1100], (6, 2, 2), 10)
+    offsets, heads, width = (
+        ([0, 5], (2, 1, 1), 2) if size.small else ([0, 1, 1, 531, 568, 800, 1100], (6, 2, 2), 10)
+    )
     offsets, tokens = np.array(offsets), offsets[-1]
     sight = Sight(**SIGHTS[sight], keys=np.random.default_rng(0).integers(-(2**63), 2**63, size=tokens))
 
@@ -169,7 +192,11 @@ def test_attention(size, sight, monkeypatch):
 @pytest.mark.parametrize("offsets, window", [([0, 0, 1], ALL), ([0, 2, 7], 9), ([0, 3, 533], ALL)])
 def test_attention_with_more_keys_than_queries(gpu, offsets, window):
     inputs = normal(offsets[-1], 24), normal(600, 8), normal(600, 8, seed=1), normal(offsets[-1], 24, seed=1)
-    agree(both_ways(np.array(offsets), 4, Sight(window, key_offsets=np.array([0, 11, 600]))), *inputs, share=2e-5)
+    agree(
+        both_ways(np.array(offsets), 4, Sight(window, key_offsets=np.array([0, 11, 600]))),
+        *inputs,
+        share=2e-5,
+    )
 
 
 def test_a_long_batch_holds_few_scores_at_once(gpu):

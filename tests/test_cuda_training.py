@@ -37,7 +37,13 @@ def lora_trainer(model, device, lengths=(9, 4, 6), budget=512, **options):
 
 
 def test_a_lora_step_in_the_simulator_is_the_cpus(request, monkeypatch):
-    sizes = {"vocab_size": 11, "hidden_size": 6, "intermediate_size": 5, "num_hidden_layers": 1, "head_dim": 2}
+    sizes = {
+        "vocab_size": 11,
+        "hidden_size": 6,
+        "intermediate_size": 5,
+        "num_hidden_layers": 1,
+        "head_dim": 2,
+    }
     model = tiny_model(**sizes, num_attention_heads=2, num_key_value_heads=1)
     for parameter in model.parameters():
         parameter.requires_grad, parameter.storage = False, kernels.encode(parameter.data, "bfloat16")
@@ -45,21 +51,32 @@ def test_a_lora_step_in_the_simulator_is_the_cpus(request, monkeypatch):
     with gpus.opened(request.config.getoption("gpu"), gpus.in_simulator):
         ours, theirs = (lora_trainer(model, device, (4, 3)) for device in ("cuda", "cpu"))
         (record,), (expected,) = ours.fit(), theirs.fit()
-        assert (record["loss"], record["grad_norm"]) == pytest.approx((expected["loss"], expected["grad_norm"]), 1e-5)
+        assert (record["loss"], record["grad_norm"]) == pytest.approx(
+            (expected["loss"], expected["grad_norm"]), 1e-5
+        )
         for a, b in zip(ours.optimizer.parameters(), theirs.optimizer.parameters(), strict=True):
             assert a.device == "cuda:0"
             assert_close(a, b, 1e-4)
 
 
-@pytest.mark.parametrize("kind", ["float32", "bfloat16", "float16", "auto", "qlora", "taught", "lamb", "full"])
+@pytest.mark.parametrize(
+    "kind", ["float32", "bfloat16", "float16", "auto", "qlora", "taught", "lamb", "full"]
+)
 def test_a_step_copies_only_its_logged_numbers_to_the_host(kind, tiny):
     with gpus.opened(real=False):
         model = en.quant.quantize_model(en.load_model(tiny)) if kind == "qlora" else en.load_model(tiny)
-        trainer = lora_trainer(model, "cuda", budget=10, mixed_precision=kind if kind in ("auto", "bfloat16", "float16") else "float32")
+        trainer = lora_trainer(
+            model,
+            "cuda",
+            budget=10,
+            mixed_precision=kind if kind in ("auto", "bfloat16", "float16") else "float32",
+        )
         if kind == "taught":
             trainer.objective = en.distill.Distiller(trainer.model, tiny_model(1).to("cuda"))
         if kind in ("lamb", "full"):
-            trainer.optimizer = (optim.LAMB if kind == "lamb" else optim.SGD)(trainer.model.requires_grad_().parameters())
+            trainer.optimizer = (optim.LAMB if kind == "lamb" else optim.SGD)(
+                trainer.model.requires_grad_().parameters()
+            )
         trainer.fit(max_steps=1)
         stand_in.log.copies.clear(), stand_in.log.uploads.clear()
         trainer.fit(max_steps=2)
@@ -67,12 +84,16 @@ def test_a_step_copies_only_its_logged_numbers_to_the_host(kind, tiny):
     assert max(stand_in.log.uploads) < 300  # ids, angles and keys, and no weight
 
 
-@pytest.mark.parametrize("format, code", [("float32", "0 77"), ("float16", "2 68"), ("bfloat16", "14 68"), ("auto", "14 68")])
+@pytest.mark.parametrize(
+    "format, code", [("float32", "0 77"), ("float16", "2 68"), ("bfloat16", "14 68"), ("auto", "14 68")]
+)
 def test_products_go_to_the_tensor_cores_in_each_format(format, code, tiny):
     with gpus.opened(real=False) as patch:
         patch.setattr(arrays, "use_tf32", True)
         stand_in.log.launches.clear()
-        ours, theirs = (lora_trainer(en.load_model(tiny), d, mixed_precision=format).fit()[0] for d in ("cuda", "cpu"))
+        ours, theirs = (
+            lora_trainer(en.load_model(tiny), d, mixed_precision=format).fit()[0] for d in ("cuda", "cpu")
+        )
     assert {name for name in stand_in.log.launches if "cuBLAS" in name} == {f"cuBLAS {code}", "cuBLAS 0 77"}
     assert ours["loss"] == pytest.approx(theirs["loss"], 5e-3) and ours["loss"] != theirs["loss"]
 
@@ -89,7 +110,11 @@ def assert_same_runs(job, *settings, share=2e-4):
 MANIFESTS = {
     "full": ["lora=null", "optimizer={name: sgd, momentum: 0.9}", "training.gradient.clip_value=0.01"],
     "dora": ["lora={use_dora: true, dropout: 0.1, target_modules: [q_proj, embed_tokens, lm_head]}"],
-    "nf4": ["lora.quantize_base=true", "optimizer={name: lamb, lr: 0.01}", "training.validation.metrics=[accuracy]"],
+    "nf4": [
+        "lora.quantize_base=true",
+        "optimizer={name: lamb, lr: 0.01}",
+        "training.validation.metrics=[accuracy]",
+    ],
     "layers": ["distillation={teacher: teacher, layers: {loss: mse}}"],
     "prefix": ["data.train=alike.jsonl"],
     "top_k": ["distillation={teacher: teacher, top_k: 5}"],
@@ -114,16 +139,23 @@ def test_other_families(kind, job, gpu):
     assert_same_runs(job, "model.source=base", "lora=null", "optimizer={name: sgd}", "training.max_steps=2")
 
 
-@pytest.mark.parametrize("model", ["{source: base}", "{architecture: {type: sequential}}"], ids=["text", "table"])
+@pytest.mark.parametrize(
+    "model", ["{source: base}", "{architecture: {type: sequential}}"], ids=["text", "table"]
+)
 @pytest.mark.parametrize("target", ["kind", "size"])
 def test_classifiers_and_regressors_train_and_predict(model, target, job, gpu, cli):
     save_encoder("bert", "base")
-    write_rows("rows.jsonl", [{"text": " ".join(WORDS[i % 7 : 9]), "kind": "ab"[i % 2], "size": i / 3} for i in range(20)])
+    write_rows(
+        "rows.jsonl",
+        [{"text": " ".join(WORDS[i % 7 : 9]), "kind": "ab"[i % 2], "size": i / 3} for i in range(20)],
+    )
     data = f"data={{source: rows.jsonl, output_column: {target}, split: {{val: 0.3}}}}"
     assert_same_runs(job, f"model={model}", data, "lora=null", "optimizer={name: sgd, lr: 0.01}")
     for device in "cuda", "cpu":
         cli("predict", "cuda", "--data", "rows.jsonl", "-o", f"{device}.json", "--device", device)
-    ours, theirs = ([row["prediction"] for row in json.loads(Path(f"{d}.json").read_text())] for d in ("cuda", "cpu"))
+    ours, theirs = (
+        [row["prediction"] for row in json.loads(Path(f"{d}.json").read_text())] for d in ("cuda", "cpu")
+    )
     assert ours == (theirs if target == "kind" else pytest.approx(theirs, 1e-4))
 
 
@@ -142,21 +174,38 @@ def test_eval_and_generate_on_a_gguf_with_an_adapter(job, gpu, cli):
     for model in "run", "run/model.gguf":
         scores, answers = (
             [cli(*command, "--device", device).out for device in ("cuda", "cpu")]
-            for command in (["eval", model, "--data", "val.jsonl", "--json"], ["generate", model, "cat", "--max-tokens", 6])
+            for command in (
+                ["eval", model, "--data", "val.jsonl", "--json"],
+                ["generate", model, "cat", "--max-tokens", 6],
+            )
         )
-        assert json.loads(scores[0]) == pytest.approx(json.loads(scores[1]), 1e-4) and answers[0] == answers[1]
+        assert (
+            json.loads(scores[0]) == pytest.approx(json.loads(scores[1]), 1e-4) and answers[0] == answers[1]
+        )
 
 
 def test_a_model_on_the_gpu_is_adapted_saved_merged_and_moved_back(tiny, gpu, tmp_path):
-    ids, model = [[5, 6, 7]], en.lora.apply(en.quant.quantize_model(en.load_model(tiny).to("cuda")), use_dora=True)
+    ids, model = (
+        [[5, 6, 7]],
+        en.lora.apply(en.quant.quantize_model(en.load_model(tiny).to("cuda")), use_dora=True),
+    )
     assert {parameter.device for parameter in model.parameters()} == {"cuda:0"}
-    model.load_state_dict({name: x + 0.02 for name, x in model.state_dict().items() if "lora" in name}, strict=False)
+    model.load_state_dict(
+        {name: x + 0.02 for name, x in model.state_dict().items() if "lora" in name}, strict=False
+    )
     logits = model(ids).numpy()
     en.lora.save(model, tmp_path / "adapter")
     en.export.export_model(model, tmp_path / "merged", "f32")
-    for other in en.load_model(tmp_path / "adapter"), en.load_model(tmp_path / "merged"), copied(model).to("cpu"):
+    for other in (
+        en.load_model(tmp_path / "adapter"),
+        en.load_model(tmp_path / "merged"),
+        copied(model).to("cpu"),
+    ):
         assert_close(other(ids), logits)
-    assert_close(en.lora.load(en.quant.quantize_model(en.load_model(tiny)).to("cuda"), tmp_path / "adapter")(ids), logits)
+    assert_close(
+        en.lora.load(en.quant.quantize_model(en.load_model(tiny)).to("cuda"), tmp_path / "adapter")(ids),
+        logits,
+    )
     assert_close(en.lora.merge(model)(ids), logits)
 
 
@@ -165,7 +214,10 @@ def test_a_model_on_the_gpu_is_adapted_saved_merged_and_moved_back(tiny, gpu, tm
 def test_a_module_of_ones_own_with_each_optimizer(name, dtype, gpu):
     def trained(device):
         en.manual_seed(0)
-        model, x = nn.Sequential(nn.LayerNorm(3), nn.Linear(3, 4), nn.GELU(), nn.Dropout(0.2), nn.Linear(4, 1)), np.eye(7, 3) - 0.5
+        model, x = (
+            nn.Sequential(nn.LayerNorm(3), nn.Linear(3, 4), nn.GELU(), nn.Dropout(0.2), nn.Linear(4, 1)),
+            np.eye(7, 3) - 0.5,
+        )
         for parameter in model.to(device).parameters():
             parameter.data = parameter.numpy().astype(dtype)
         optimizer = getattr(optim, name)(model.parameters(), lr=0.01)
@@ -175,7 +227,9 @@ def test_a_module_of_ones_own_with_each_optimizer(name, dtype, gpu):
     assert_close(trained("cuda"), trained("cpu"))
 
 
-@pytest.mark.parametrize("name", ["matmul batched", "repeated index", "embedding", "gelu", "cross_entropy options"])
+@pytest.mark.parametrize(
+    "name", ["matmul batched", "repeated index", "embedding", "gelu", "cross_entropy options"]
+)
 def test_gradcheck_on_the_gpu(name, gpu):
     shapes, function = CASES[name]
     inputs = [Tensor(x).to("cuda").requires_grad_() for x in draw_inputs(shapes, 1)]
@@ -184,7 +238,10 @@ def test_gradcheck_on_the_gpu(name, gpu):
 
 def test_data_follows_to_the_gpu_and_what_trains_does_not(gpu):
     there, here = Tensor([1.0, 2.0]).to("cuda"), Tensor([3.0, 4.0])
-    assert repr(here * there + [1, 1] - np.ones(2)) == "Tensor([3., 8.], device='cuda:0')" and there.to("cuda:0") is there
+    assert (
+        repr(here * there + [1, 1] - np.ones(2)) == "Tensor([3., 8.], device='cuda:0')"
+        and there.to("cuda:0") is there
+    )
     with pytest.raises(TypeError, match=r"needs a gradient is on the cpu"):
         there * here.requires_grad_()
     with pytest.raises(InputError, match="cannot use cuda:1 too"):
@@ -193,14 +250,23 @@ def test_data_follows_to_the_gpu_and_what_trains_does_not(gpu):
 
 def test_asking_for_a_gpu_where_there_is_none(job, tiny, cli, monkeypatch):
     monkeypatch.setattr(devices, "has_driver", lambda: False)
-    for command in ["train", job, "--set", "model.device=cuda"], ["generate", tiny, "cat", "--device", "cuda"]:
+    for command in (
+        ["train", job, "--set", "model.device=cuda"],
+        ["generate", tiny, "cat", "--device", "cuda"],
+    ):
         assert "Cannot use cuda: there is no NVIDIA GPU here" in cli(*command, status=2).err
-    assert not Path("run").exists() and "Choose from" in cli("generate", tiny, "cat", "--device", "tpu", status=2).err
+    assert (
+        not Path("run").exists()
+        and "Choose from" in cli("generate", tiny, "cat", "--device", "tpu", status=2).err
+    )
     code = "import sys, entrenar as en; print(en.Tensor(1.0).to('auto').device, 'cupy' in sys.modules)"
     assert python(code, CUDA_VISIBLE_DEVICES="").stdout == "cpu False\n"
 
 
-@pytest.mark.parametrize("setting", ["training.benchmark=true", "quantize.qat={enabled: true}", "training.distributed={world_size: 2}"])
+@pytest.mark.parametrize(
+    "setting",
+    ["training.benchmark=true", "quantize.qat={enabled: true}", "training.distributed={world_size: 2}"],
+)
 def test_what_needs_the_cpu_is_refused_by_name_and_keeps_auto_there(setting, job, gpu):
     with pytest.raises(InputError, match=f"{setting.partition('=')[0]}: works only on the CPU"):
         en.train(job, [setting, "model.device=cuda"])
@@ -231,4 +297,8 @@ def test_a_gpu_with_a_fault_is_refused_and_auto_says_why(said, capsys):
         FAULTS[said](patch)
         with pytest.raises(InputError, match=said):
             kernels.choose_device("cuda")
-        assert kernels.choose_device("auto") == "cpu" and said in capsys.readouterr().err and not devices.gpu.types
+        assert (
+            kernels.choose_device("auto") == "cpu"
+            and said in capsys.readouterr().err
+            and not devices.gpu.types
+        )

@@ -73,6 +73,10 @@ def open_subject(m: Manifest, started: datetime.datetime) -> TextSubject | Table
     return TableSubject(m, base) if table else TextSubject(m, base, started)
 
 
+def _device_for(m: Manifest) -> str:
+    return choose_device("cpu" if cpu_only_keys(m) else m.model.device)
+
+
 class Job:
     "A settled manifest with its data read. `rows` holds the numbers of the `train`, `val` and `test` rows."
 
@@ -83,7 +87,7 @@ class Job:
         world: World | None = None,
         batch_size: int = 0,
     ) -> None:
-        self.device = choose_device("cpu" if cpu_only_keys(m) else m.model.device)
+        self.device = _device_for(m)
         self.world, self.batch_size = world, batch_size or total_batch_size(m)
         self.m, self.subject = m, open_subject(m, started or datetime.datetime.now())
         self.fingerprints: dict[str, str] = {}

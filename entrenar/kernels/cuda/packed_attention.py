@@ -35,7 +35,7 @@ from entrenar.kernels.cuda.compiler import (
 )
 from .halves import held_as, put
 from .products import operand_format
-from .rowwise import peak_and_mass, sized, survival, words_of
+from .rowwise import peak_and_mass, survival, words_of
 from ..packed_attention import CAUSAL, Sight, check_attention
 
 # %% ../../../nbs/01_kernels_cuda/06_attention.ipynb #425ab167
@@ -96,7 +96,8 @@ def plan(
 ) -> list[Stack]:
     "The stacks for a batch."
     sequences = [
-        pieces_of(*ends, window, ahead) for ends in zip(*map(itertools.pairwise, (offsets, key_offsets)))
+        pieces_of(own, seen, window, ahead)
+        for own, seen in zip(itertools.pairwise(offsets), itertools.pairwise(key_offsets))
     ]
     rounds = [list(filter(None, pieces)) for pieces in itertools.zip_longest(*sequences)]
     tables = [np.array(stack, np.int64) for pieces in rounds for stack in stacked(pieces, heads)]
@@ -265,7 +266,7 @@ def attention_backward(
     sight: Sight = CAUSAL,
 ) -> tuple[Array, Array, Array]:  # fmt: skip
     "The gradients of `attention` with respect to `q`, `k` and `v`. It has no need of `out` and `log_sums`."
-    (q, k, v), given = map(floats, (q, k, v)), sized(d_out, q.size)
+    q, k, v, given = map(floats, (q, k, v, d_out.reshape(q.shape)))
     dq, dk, dv = empty(q.shape), zeros_like(k), zeros_like(v)
     for work in _steps(q, k, v, offsets, head_size, sight):
         d_padded, d_scores = work.padded(given, _OF_QUERIES), empty(work.scores.shape, work.format)
