@@ -19,13 +19,15 @@ import numpy as np
 from .. import kernels, lora
 from ..base.errors import InputError, say
 from ..base.files import remove, write_json, write_text
-from ..base.traces import tracing
+from ..base.memory import forget_peak_memory
+from ..base.traces import carry_on
 from ..data.tokens import TokenDataset
 from ..distributed.world import World, is_follower, launched
 from ..evaluation.held_out import confusion, evaluate
 from ..export import Report, export_model, save_model
 from ..formats.runs import holds_run
 from ..kernels import Array
+from .accounting import budgets_of, enforce, meters_for, traced
 from .job import Job, Source, held_out, model_fingerprint, settle
 from .parts import metrics_for
 from .quantizing import save_quantized
@@ -61,6 +63,7 @@ def _fit(
         folder / "checkpoints", **t.checkpoint.model_dump() if t.checkpoint else {"save_last": False}
     )
     trainer.callbacks = [log, *trainer.callbacks, *_watchers(job.m, folder), *callbacks, checkpoints]
+    trainer.callbacks += meters_for(job, folder, fold)
     with together(job, trainer, fold) as notes:
         if not checkpoints.resume(trainer) and (folder / "metrics.jsonl").exists():
             say(f"{folder} has no whole checkpoint, so it starts from the first step.")
@@ -92,7 +95,7 @@ def _cross_validate(job: Job, folds: Sequence[Mapping[str, Array]], log: RunLog)
         if not (folder / "summary.json").exists() or Run(folder).status != "completed":
             say(f"Fold {number} of {len(folds)}")
             trainer, fold_log = job.trainer(rows), RunLog(folder, log.summary)
-            with tracing(folder), fold_log.recording(trainer):
+            with traced(job.m, folder), fold_log.recording(trainer):
                 _close(job.m, trainer, fold_log, _fit(job, trainer, fold_log, (), number))
         finals.append(Run(folder).summary["final"])
     scores = {name: [float(final[name]) for final in finals] for name in finals[0] if name.startswith("val_")}
@@ -181,8 +184,11 @@ def _carry_out(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Call
     m, folds = job.m, job.folds()
     model: Any = trainer.model
     tokens = trainer.loader.token_budget if unit_of(trainer) == "tokens" else trainer.loader.batch_size
+    bits = 16 if trainer.mixed_precision == "auto" else 32
     choice = (
-        fastest(model, tokens, m.training.deterministic) if m.training.benchmark else replace(kernels.tuning)
+        fastest(model, tokens, m.training.deterministic, bits)
+        if m.training.benchmark
+        else replace(kernels.tuning)
     )
     with tuned(choice), log.recording(trainer):
         place = "{threads} threads" if job.device == "cpu" else job.device
@@ -235,7 +241,8 @@ def _lead(
 ) -> None:
     "A whole run, in the only process or in the leader of several."
     folder = Path(str(m.output.dir))
-    with ExitStack() as stack, tracing(folder) as tracer:
+    forget_peak_memory()
+    with ExitStack() as stack, traced(m, folder) as tracer:
         tracer.saving = False  # until the folder is ours
         if early := (folder / ".lock").exists():
             stack.enter_context(locked(folder))
@@ -269,6 +276,7 @@ def _lead(
             for old in [] if earlier else outputs_in(folder):
                 remove(old)
             sweep(folder)
+            carry_on(tracer)
             tracer.saving = True
             write_text(folder / "manifest.yaml", m.to_yaml(defaults=True))
             _carry_out(job, trainer, RunLog(folder, about | {"inputs": inputs}), callbacks)
@@ -289,10 +297,12 @@ def train(
 ) -> Run:
     "Run a manifest, given as a YAML file or a dictionary. Each of `overrides` is a `KEY=VALUE`, as for `--set`."
     m = settle(manifest, overrides)
-    if (size := settle_world_size(m)) == 1:
-        _lead(m, manifest, resume, force, callbacks)
-    elif launched()[1] == 1:
+    budgets, size = budgets_of(m), settle_world_size(m)
+    if size > 1 and launched()[1] == 1:
         start_ranks(size, manifest, overrides, callbacks, resume=resume, force=force)
-    else:
-        take_part(m, functools.partial(_lead, m, manifest, resume, force, callbacks))
+        return Run(str(m.output.dir))
+    lead = functools.partial(_lead, m, manifest, resume, force, callbacks)
+    lead() if size == 1 else take_part(m, lead)
+    if not is_follower():
+        enforce(m, budgets)
     return Run(str(m.output.dir), _checked=not is_follower())  # a follower's machine may not have the folder

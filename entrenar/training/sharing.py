@@ -21,6 +21,7 @@ import numpy as np
 from .. import kernels
 from ..base import spans
 from ..base.errors import InputError
+from ..base.memory import peak_memory
 from ..base.traces import Span, Trace, write_trace
 from ..data.batches import Batch, Dataset
 from ..data.loader import Loader
@@ -29,7 +30,6 @@ from ..evaluation.held_out import Tally, tally
 from ..formats.safetensors import Promise, values_of
 from ..kernels import Array, Stored
 from ..optim.clipping import gradients_of, shrink_to
-from .folder import peak_memory
 from .loop import Trainer, noting_signals
 
 # %% ../../nbs/17_training/09_sharing.ipynb #af48fd54
