@@ -81,7 +81,7 @@ def test_a_step_copies_only_its_logged_numbers_to_the_host(kind, tiny):
         stand_in.log.copies.clear(), stand_in.log.uploads.clear()
         trainer.fit(max_steps=2)
     assert stand_in.log.copies == [4, 4, 8]  # the losses of two micro-batches, and the gradient's length
-    assert max(stand_in.log.uploads) < 300  # ids, angles and keys, and no weight
+    assert max(stand_in.log.uploads) == 2 * 8 * 5 * 4  # the angles of 8 tokens, and no weight
 
 
 @pytest.mark.parametrize(
