@@ -6,7 +6,7 @@ PEERS := .venv-peers/bin
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test test-peers bench golden lab text sync notebooks guides lint gates check-export site readme
+.PHONY: help demo test test-peers test-gpu bench bench-gpu golden lab text sync notebooks guides lint gates check-export site readme
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
@@ -23,6 +23,15 @@ test: .venv/.with-dev ## Run tests/ and every notebook but the guides, with no t
 test-peers: .venv-peers/.with-peers .tools/llama ## Compare with PyTorch, transformers, PEFT, bitsandbytes, llama.cpp and scikit-learn
 	$(PEERS)/pytest -q tests/peers
 
+test-gpu: .venv/.with-dev .venv/.with-cuda ## Run the CUDA tests on this machine's GPU, and then training tests with it as their device
+	$(BIN)/python -c "import entrenar; entrenar.Tensor(0).to('cuda')"
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q --gpu tests/test_cuda_*.py tests/test_autograd.py
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q --gpu --device cuda tests/test_every_family.py tests/test_tables.py
+
+bench-gpu: .venv/.with-cuda .venv-peers/.with-peers ## Time a LoRA step on this machine's GPU beside PyTorch + PEFT, against settings.ini
+	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/gpu.py $(PEERS)/python
+
+bench guides golden: export CUDA_VISIBLE_DEVICES =
 BENCHMARKS = speed.py quant.py merge.py budgets.py distributed.py $(if $(BANKING77),'classify.py $(BANKING77)') $(if $(GSM8K),'distill.py $(GSM8K)')
 bench: .venv-peers/.with-bench .tools/llama ## Time us beside the peers, and fail at the end if a target in settings.ini was missed
 	@for each in $(BENCHMARKS); do GSM8K='$(abspath $(GSM8K))' $(PEERS)/python benchmarks/$$each || missed="$$missed $$each"; done; \

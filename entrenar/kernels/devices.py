@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['gpu', 'precision', 'Function', 'has_driver', 'choose_device', 'device_of', 'to_host', 'to_device', 'beside',
-           'as_array', 'glance', 'appetite', 'token_budget', 'dispatched']
+           'as_array', 'glance', 'appetite', 'token_budget', 'parked_as', 'dispatched']
 
 # %% ../../nbs/01_kernels/20_devices.ipynb #8799fb38
 import ctypes
@@ -47,8 +47,7 @@ def _open(index: int) -> None:
         backend = importlib.import_module("entrenar.kernels.cuda")
     except ImportError as error:
         raise InputError(f"it needs `pip install 'entrenar[cuda]'` ({brief(str(error), 100)})") from None
-    gpu.types = backend.start(index)
-    gpu.name, gpu.kernels = f"cuda:{index}", backend
+    backend.start(index, backend)
 
 
 @functools.cache
@@ -122,6 +121,11 @@ def token_budget(device: str, least: int, width: int) -> int:
 # %% ../../nbs/01_kernels/20_devices.ipynb #e28619b1
 precision = ContextVar("precision", default="float32")
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def parked_as(format: str, x: Any) -> str:
+    "`format`, or what to hold `x` in instead. On a GPU, `auto` spares the launches and spends the memory."
+    return "float32" if isinstance(x, gpu.types) and precision.get() == "auto" else format
 
 
 def dispatched(on_cpu: Function) -> Function:
