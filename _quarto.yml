@@ -26,6 +26,7 @@ website:
       - architecture.ipynb
       - {section: Basics, contents: 00_base/*}
       - {section: Kernels, contents: 01_kernels/*}
+      - {section: Kernels for a GPU, contents: 01_kernels_cuda/*}
       - {section: Gradients, contents: 02_gradients/*}
       - {section: Layers, contents: 03_nn/*}
       - {section: Optimizers, contents: 04_optim/*}

@@ -9,6 +9,7 @@ import pytest
 
 import entrenar as en
 from entrenar.data.chat import ChatTemplate
+from entrenar.data.vocabulary import from_gguf
 from support import python
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork, signals and resource limits")
@@ -239,3 +240,8 @@ def test_a_changed_state_is_passed_over_and_an_unknown_panel_is_not_used(job, cl
 
 def test_a_path_that_is_too_long(cli):
     assert "is too long" in cli("monitor", "a" * 5000, status=2).err
+
+
+def test_a_gguf_template_must_be_text():
+    with pytest.raises(en.InputError, match="template is not text"):
+        from_gguf({"tokenizer.chat_template": ["a"]}, "file")

@@ -115,7 +115,7 @@ def tests_of(module: str) -> tuple[tuple[str, ...], str]:
 
 def is_for(module: str, test: str) -> bool:
     files, pattern = tests_of(module)
-    return test.startswith(files) and bool(re.search(pattern, test))
+    return test.startswith(files) and "cuda" not in test and bool(re.search(pattern, test))
 
 
 def in_child(work: Callable[[], int], seconds: int, quiet: bool = True) -> int:

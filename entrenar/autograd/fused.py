@@ -132,7 +132,7 @@ def rope(x: Tensor, cos: Array, sin: Array) -> Tensor:
 def _held_for_scores(*inputs: Tensor) -> list[Recall]:
     "The scores must be the same both ways, so even the forward pass starts from what is held. Then `auto` wants float16's digits."
     precision = kernels.precision.get()
-    with mixed_precision("float16" if precision == "auto" else precision):
+    with mixed_precision(kernels.parked_as("float16" if precision == "auto" else precision, inputs[0].data)):
         return [x.keep() for x in inputs]
 
 

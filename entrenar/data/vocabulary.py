@@ -207,7 +207,9 @@ def from_gguf(metadata: Mapping[str, Any], place: object) -> Tokenizer:
     "The tokenizer, template and stop tokens in a file's metadata."
     given = {key.removeprefix(_PREFIX): value for key, value in metadata.items() if key.startswith(_PREFIX)}
     try:
-        return _tokenizer(given, metadata.get("tokenizer.chat_template"))
+        if not isinstance(template := metadata.get("tokenizer.chat_template"), str | None):
+            raise TypeError("its chat template is not text")
+        return _tokenizer(given, template)
     except InputError as error:
         raise InputError(f"{place}: {str(error).rstrip('.')}.") from None
     except Exception as error:  # the library raises nothing narrower
