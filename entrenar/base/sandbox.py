@@ -109,7 +109,7 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
 
 # %% ../../nbs/00_base/07_sandbox.ipynb #a65a423f
 def _instrument(tree: nodes.Template) -> None:
-    def through(name: str, node: nodes.Expr) -> nodes.Expr:
+    def through(name: str, node: nodes.Node) -> nodes.Expr:
         return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
     for node in list(
@@ -143,7 +143,7 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         self.filters = {name: _metered(name, function) for name, function in self.filters.items()}
         self.filters |= {"_paid": _paid, "_timed": _timed}
         self.globals |= {"namespace": _Namespace, "lipsum": None}
-        template = self.from_string(tree.set_environment(self))  # type: ignore[arg-type]
+        template = self.from_string(tree.set_environment(self))
         template.globals = dict(
             template.globals
         )  # each render copies them, which is slow for Jinja's chain of maps
@@ -172,7 +172,7 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
             _pay_first(operator, *((right, [left]) if isinstance(left, int) else (left, [right])))
         return _paid(self.binop_table[operator](left, right))
 
-    def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
         _allowance.get().check_time()
         method, given = getattr(function, "__wrapped__", function), _listed(arguments)
         if isinstance(name := getattr(method, "__name__", None), str) and name in _MULTIPLYING:
