@@ -6,7 +6,7 @@ PEERS := .venv-peers/bin
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test test-peers bench lab text sync notebooks guides lint gates check-export docs
+.PHONY: help demo test test-peers test-hosts bench lab text sync notebooks guides lint gates check-export docs
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
@@ -23,10 +23,14 @@ test: .venv/.with-dev ## Run tests/ and every notebook but the guides, with no t
 test-peers: .venv-peers/.with-peers .tools/llama ## Compare with PyTorch, transformers, PEFT, bitsandbytes, llama.cpp and scikit-learn
 	$(PEERS)/pytest -q tests/peers
 
+test-hosts: .venv/.with-dev ## Train across two hosts made of network namespaces. It needs Linux and root
+	$(BIN)/python tools/two_hosts.py
+
 bench: .venv-peers/.with-peers .tools/llama ## Time us beside the peers, against the targets in settings.ini
 	$(PEERS)/python benchmarks/lora.py
 	$(PEERS)/python benchmarks/quant.py
 	$(PEERS)/python benchmarks/merge.py
+	$(PEERS)/python benchmarks/distributed.py
 	$(if $(BANKING77),$(PEERS)/python benchmarks/classify.py $(BANKING77))
 	$(if $(GSM8K),$(PEERS)/python benchmarks/distill.py $(GSM8K))
 

@@ -8,7 +8,8 @@ __all__ = ['BUCKET_BYTES', 'bytes_of', 'Bucket', 'Replicated']
 # %% ../../nbs/16_distributed/01_buckets.ipynb #f5c92a78
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,16 +33,21 @@ class Bucket:
     "A place for each of some parameters in one run of bytes."
 
     def __init__(self, parameters: Sequence[Parameter], ranks: int) -> None:
-        self.parameters, self.sizes = list(parameters), [bytes_of(p.storage).size for p in parameters]
+        self.parameters = list(parameters)
+        self._formats = [None if p.requires_grad else getattr(p.storage, "format", None) for p in parameters]
+        self.sizes = [
+            bytes_of(p.storage).size if format else p.numel() * p.dtype.itemsize
+            for p, format in zip(parameters, self._formats)
+        ]
         *self.starts, end = itertools.accumulate((size + -size % 64 for size in self.sizes), initial=0)
         self.share = -(-end // (64 * ranks)) * 64
         self.size = self.share * ranks
-        self._kinds = [(getattr(p.storage, "format", None), p.dtype, p.shape) for p in parameters]
 
     def view(self, flat: Array, index: int) -> Any:
-        "One parameter's place in a whole bucket, in its own shape and number format."
-        (format, dtype, shape), data = self._kinds[index], flat[self.starts[index] :][: self.sizes[index]]
-        return Stored.from_bytes(data, format, shape) if format else data.view(dtype).reshape(shape)
+        "One parameter's place in a whole bucket: as an array, or if it is frozen, in the format that it was stored in."
+        p, format = self.parameters[index], self._formats[index]
+        data = flat[self.starts[index] :][: self.sizes[index]]
+        return Stored.from_bytes(data, format, p.shape) if format else data.view(p.dtype).reshape(p.shape)
 
     def overlap(self, index: int, start: int, size: int) -> tuple[slice, slice]:
         "Where a parameter meets `size` bytes of the bucket from `start`: counted in the parameter, and in those bytes."
@@ -49,7 +55,7 @@ class Bucket:
         low, high = (min(max(edge, 0), size) for edge in (offset, offset + self.sizes[index]))
         return slice(low - offset, high - offset) if low < high else slice(0, 0), slice(low, high)
 
-    def pack(self, arrays: Sequence[Any], start: int, size: int) -> Array:
+    def pack(self, arrays: Iterable[Any], start: int, size: int) -> Array:
         "That part of the bucket, filled from an array for each parameter. None stands for zeros."
         out = np.zeros(size, np.uint8)
         for index, array in enumerate(arrays):
@@ -154,8 +160,8 @@ class Replicated:
         "Set a parameter, to the same values on every rank."
         self.parameters[number].data[...] = values
 
-    def release(self) -> None:
-        "Leave the leader with an ordinary model. The optimizer is spent."
+    def release(self, scratch: Path | None = None) -> None:
+        "Leave the leader with an ordinary model, for which it may need room in `scratch`. The optimizer is spent."
         self.optimizer.zero_grad()
         self.optimizer.state.clear()
         self._flats.clear()

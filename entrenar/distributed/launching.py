@@ -57,18 +57,25 @@ def environment(size: int) -> dict[str, str]:
     )
 
 # %% ../../nbs/16_distributed/03_launching.ipynb #4709036e
-def _end_with(processes: list[psutil.Process]) -> None:
+def _remove_shared_memory(folder: Path) -> None:
+    with suppress(InputError, OSError):
+        for path in read_json(folder / "leader.json")["shared"]:
+            Path(path).unlink(missing_ok=True)
+
+
+def _end_with(caller: psutil.Process, folder: Path) -> None:
     with suppress(psutil.Error):
-        while all(p.is_running() and p.status() != psutil.STATUS_ZOMBIE for p in processes):
+        while caller.is_running() and caller.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.5)
+    _remove_shared_memory(folder)
+    shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 
 
 def main(folder: Path) -> None:
     "Make the call that `launch` left in `folder`."
     call, outcome = read_json(folder / "call.json"), None
-    watched = [psutil.Process(call["caller"]), psutil.Process(os.getppid())]
-    threading.Thread(target=_end_with, args=(watched,), daemon=True).start()
+    threading.Thread(target=_end_with, args=(psutil.Process(call["caller"]), folder), daemon=True).start()
     try:
         with suppress(RuntimeError):  # there is no MPI library, which the function will report
             importlib.import_module("mpi4py.MPI")
@@ -107,9 +114,7 @@ def _handing_on_signals(ranks: subprocess.Popen[str], folder: Path) -> Iterator[
 def _clear_up(ranks: subprocess.Popen[str], folder: Path) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(ranks.pid, signal.SIGKILL)
-    with suppress(InputError, OSError):
-        for path in read_json(folder / "leader.json")["shared"]:
-            Path(path).unlink(missing_ok=True)
+    _remove_shared_memory(folder)
 
 
 def _raise_outcome(folder: Path, signals: list[int]) -> None:

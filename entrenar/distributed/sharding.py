@@ -7,7 +7,10 @@ __all__ = ['STRATEGIES', 'layer_numbers', 'ShardedGradients', 'ShardedWeights']
 
 # %% ../../nbs/16_distributed/02_sharding.ipynb #9770c110
 import functools
+import mmap
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -162,7 +165,8 @@ class ShardedWeights(ShardedGradients):
             self._take_over(Bucket(group, self.world.size))
 
     def _take_over(self, bucket: Bucket) -> Array:
-        self._shares[bucket] = bucket.pack([p.storage for p in bucket.parameters], *self._own(bucket))
+        arrays = (p.data if p.requires_grad else p.storage for p in bucket.parameters)
+        self._shares[bucket] = bucket.pack(arrays, *self._own(bucket))
         self._gathering[bucket] = self._task(self._gather, bucket)
         for index, parameter in enumerate(bucket.parameters):
             fetch, described = (
@@ -205,17 +209,30 @@ class ShardedWeights(ShardedGradients):
         self._pieces[self.parameters[number]].data[...] = self.part_of(number, values)
         self.share_weights()
 
-    def release(self) -> None:
+    def release(self, scratch: Path | None = None) -> None:
         super().release()
         self._present.clear()
-        for bucket in list(self._shares):
-            flat = self.world.collect(self._shares.pop(bucket))
-            for index, parameter in enumerate([] if self.world.rank else bucket.parameters):
-                if (piece := self._pieces.get(parameter)) is not None:
-                    piece.data = np.empty(0, np.float32)
+        if self.world.rank:
+            for share in self._shares.values():
+                self.world.collect(share)
+        else:
+            with tempfile.TemporaryFile(dir=scratch) as file:
+                for share in self._shares.values():
+                    file.write(self.world.collect(share).data)
+                file.flush()
+                self._put_back(np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8))
+        self._shares.clear()
+        for piece in self._pieces.values():
+            piece.data = np.empty(0, np.float32)
+
+    def _put_back(self, buckets: Array) -> None:
+        for bucket in self._shares:
+            for index, parameter in enumerate(bucket.parameters):
+                view = bucket.view(buckets, index)
                 del vars(parameter)["fetch"], vars(parameter)["described"]
                 parameter.__class__ = Parameter
-                parameter.storage = bucket.view(flat, index)
+                parameter.storage = Stored.of(view) if len(view.shape) == 2 else view.copy()
+            buckets = buckets[bucket.size :]
 
 
 STRATEGIES: dict[str, Any] = {"ddp": Replicated, "deepspeed": ShardedGradients, "fsdp": ShardedWeights}

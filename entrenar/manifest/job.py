@@ -15,7 +15,9 @@ from typing import Any
 import numpy as np
 
 from .. import distill
-from ..autograd import manual_seed
+from ..autograd import Parameter, manual_seed
+from ..autograd.parameter import left_stored
+from ..autograd.tape import setting
 from ..base.errors import InputError, say
 from ..base.files import PathLike
 from ..data.batches import digest
@@ -182,6 +184,12 @@ class Job:
         rows = np.concatenate([self.rows["train"], *(rows for stage in self.stages for rows in stage.rows)])
         return distill.cached(teacher, student, dataset, settings.top_k, settings.temperature, rows=rows)
 
+    @property
+    def _shards_weights(self) -> bool:
+        return bool(
+            self.world and self.m.training.distributed and self.m.training.distributed.strategy == "fsdp"
+        )
+
     def _build(self, rows: Array, cache: bool) -> tuple[Any, Any, distill.Distiller | None]:
         "A fresh model, its dataset and any distiller. Cached teachers are gone before the model's weights are read."
         manual_seed(self.m.seed)
@@ -190,7 +198,8 @@ class Job:
             self._teacher(t.source, getattr(t, "weight", 1.0), model, dataset, cache)
             for t in (settings.faculty if settings else [])
         ]
-        self.subject.ready(model, rows)
+        with setting(left_stored, self._shards_weights):
+            self.subject.ready(model, rows)
         for parameter in matching(model, self.m.model.freeze, "model.freeze"):
             parameter.requires_grad = False
         if not settings:
@@ -255,10 +264,14 @@ def held_out(loader: Loader, rows: Array) -> Loader:
     return Loader(loader.dataset, 256, shuffle=False, rows=rows)
 
 
+def _few_rows(parameter: Parameter) -> Array:
+    stored = Stored.of(parameter.storage)
+    if parameter.requires_grad and stored.format != "float32":  # as they will be once they are decoded
+        return stored.take(np.arange(0, len(parameter), 1 + len(parameter) // 4)).view(np.uint8)[:, : 1 << 20]
+    return stored.data[:: 1 + len(stored.data) // 4, : 1 << 20]
+
+
 def model_fingerprint(model: Any) -> str:
     "A hash of a loaded model's config and of a few rows of each weight: enough to tell it from another, without reading it all."
-    rows = [
-        (data := Stored.of(parameter.storage).data)[:: 1 + len(data) // 4, : 1 << 20]
-        for parameter in model.parameters()
-    ]
+    rows = map(_few_rows, model.parameters())
     return f"a model with hash {digest(np.frombuffer(repr(sorted(model.config.items())).encode(), np.uint8), *rows)}"

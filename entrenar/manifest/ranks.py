@@ -10,6 +10,7 @@ import datetime
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr
+from pathlib import Path
 from typing import Any
 
 from ..base.errors import InputError, say
@@ -78,7 +79,7 @@ def together(job: Job, trainer: Trainer, fold: int) -> Iterator[dict[str, Any]]:
     assert isinstance(trainer, SharedTrainer) and job.m.training.distributed
     name_process("rank-0")
     job.world.exchange(fold)
-    with trainer.leading(_strategy(job, trainer, job.world)):
+    with trainer.leading(_strategy(job, trainer, job.world), Path(str(job.m.output.dir))):
         yield notes
     notes["distributed"] = job.m.training.distributed.model_dump(include={"strategy", "world_size"}) | {
         "ranks": trainer.usage

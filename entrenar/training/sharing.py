@@ -14,6 +14,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -82,7 +83,7 @@ class SharedTrainer(Trainer):
     _between_orders = True
 
     @contextmanager
-    def leading(self, strategy: Replicated) -> Iterator[None]:
+    def leading(self, strategy: Replicated, scratch: Path) -> Iterator[None]:
         "Command the followers for the length of a block. Afterwards `usage` holds each rank's time and memory."
         self.strategy = strategy
         strategy.world.used.clear()
@@ -91,7 +92,7 @@ class SharedTrainer(Trainer):
         finally:
             if self._between_orders and strategy.world.is_open:
                 self._send_traces()
-        self._finish()
+        self._finish(scratch=scratch)
 
     def follow(self, strategy: Replicated) -> None:
         "Carry out orders until the leader has finished. A signal is passed on to the leader."
@@ -140,9 +141,9 @@ class SharedTrainer(Trainer):
                 write_trace(tracer.folder, Trace(**given)) if tracer else None
 
     @_everywhere
-    def _finish(self) -> None:
+    def _finish(self, scratch: Path | None = None) -> None:
         world, used = self.strategy.world, dict(self.strategy.world.used)
-        self.strategy.release()
+        self.strategy.release(scratch)
         self.usage = world.exchange(
             {"peak_memory_bytes": peak_memory(), "threads": kernels.get_num_threads()} | used
         )
