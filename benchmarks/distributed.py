@@ -18,6 +18,7 @@ import numpy as np
 import entrenar as en
 from entrenar.base.spans import covered
 from entrenar.base.traces import read_traces
+from entrenar.distributed.sharding import layer_numbers
 from entrenar.kernels.threads import usable_cores
 
 MODEL, ROWS, LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 256
@@ -46,7 +47,9 @@ def measure(folder, work, strategy, size):
     } | ({"lora": {}} if work == "lora" else {})  # fmt: skip
     (folder / "train.yaml").write_text(json.dumps(manifest))
     command = [Path(sys.executable).with_name("entrenar"), "train", folder / "train.yaml", "--force"]
-    subprocess.run(command, env=os.environ | {"NUMBA_NUM_THREADS": "1"}, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(
+        command, env=os.environ | {"NUMBA_NUM_THREADS": "1"}, check=True, stdout=subprocess.DEVNULL
+    )
     run = en.Run(folder / "run")
     ranks = run.summary.get("distributed", {}).get("ranks", [])
     found = {
@@ -73,7 +76,8 @@ def main(*only):
                     np.testing.assert_allclose(each["losses"], found[0]["losses"], rtol=1e-4)
                     print(json.dumps(each))
                 runs = [run for run in runs if (run["work"], run["ranks"]) != (work, size)] + found
-    about = {"tokens_per_rank": ROWS * LENGTH, "cores": usable_cores()}
+    outside = sum(p.numel() for p, layer in layer_numbers(en.load_model(MODEL)).items() if not layer)
+    about = {"tokens_per_rank": ROWS * LENGTH, "cores": usable_cores(), "parameters_outside_layers": outside}
     runs.sort(key=lambda run: (run["work"], run["ranks"]))
     RESULTS.write_text(json.dumps(about | {"runs": runs}, indent=1) + "\n")
 

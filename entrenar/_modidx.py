@@ -3019,6 +3019,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'entrenar/training/loop.py'),
                                         'entrenar.training.loop.Trainer._optimizer_state': ( '17_training/loop.html#trainer._optimizer_state',
                                                                                              'entrenar/training/loop.py'),
+                                        'entrenar.training.loop.Trainer._start_training': ( '17_training/loop.html#trainer._start_training',
+                                                                                            'entrenar/training/loop.py'),
                                         'entrenar.training.loop.Trainer._stepping': ( '17_training/loop.html#trainer._stepping',
                                                                                       'entrenar/training/loop.py'),
                                         'entrenar.training.loop.Trainer._take_step': ( '17_training/loop.html#trainer._take_step',

@@ -41,6 +41,7 @@ CASES = {
     "best": f"""{CALM}; optimizer.amsgrad=true; training.epochs=9; training.early_stopping={{patience: 1, mode: max}};
         training.checkpoint={{save_best: true, mode: max}}""",
     "taught": f"{CALM}; distillation={{teacher: other, layers: {{}}}}; training.distributed.gradient_as_bucket_view=true",
+    "auto": "optimizer={name: sgd, lr: 0.01}; training.mixed_precision.dtype=auto; data.train=alike.jsonl; data.val=null",
     "cached": f"{CALM}; distillation={{teacher: other, top_k: 4}}",
     "aware": "optimizer={name: sgd, lr: 0.01}; quantize={bits: 8, qat: {observer: moving_average}}",
     "table": f"""{TABLE}; optimizer={{name: adagrad, lr: 0.05}}; {CALM};
@@ -48,7 +49,11 @@ CASES = {
     "classifier": f"""{CALM}; model.source=bert; lora=null; optimizer.lr=1e-3;
         data={{source: rows.csv, input_column: text, output_column: kind}}""",
 }
-ROUNDED = {"float16": 2e-2, "aware": 2e-3}  # a last bit of float32 can move a coarser number by a whole step
+ROUNDED = {
+    "float16": 2e-2,
+    "auto": 2e-2,
+    "aware": 2e-3,
+}  # a last bit of float32 can move a coarser number by a whole step
 
 
 @pytest.fixture
@@ -59,6 +64,10 @@ def files(job, monkeypatch):
     rng = np.random.default_rng(0)
     write_rows(
         "long.jsonl", [{"input_ids": rng.integers(300, size=n).tolist()} for n in [390, 9, 300, 350] * 3]
+    )
+    write_rows(
+        "alike.jsonl",
+        [{"input_ids": [*range(20), *rng.integers(300, size=n).tolist()]} for n in range(2, 15)],
     )
     lines = (
         f"{i * 7 % 31 / 4},{['red cat', 'dog', 'blue bird sings'][i % 3]},{'ab'[i % 4 == 0]}"

@@ -82,7 +82,6 @@ def start(folder: Path, name: str, *more: str) -> subprocess.Popen:
 def gap(run: Path, alone: en.Run) -> float:
     ours = [step["loss"] for step in en.Run(run).steps]
     theirs = [step["loss"] for step in alone.steps[: len(ours)]]
-    print(ours[:5], theirs[:5])
     np.testing.assert_allclose(ours, theirs, rtol=1e-4)
     return float(np.abs(np.divide(ours, theirs) - 1).max())
 

@@ -6,6 +6,7 @@
 __all__ = ['LoraLayer', 'LoraLinear', 'LoraEmbedding']
 
 # %% ../../nbs/07_lora/00_layer.ipynb #de34e0cd
+import weakref
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,10 @@ class LoraLayer(nn.Module):
         self.base_layer, self.training = base_layer.requires_grad_(False), base_layer.training
         self.rank, self.alpha, self.dropout, self.use_rslora = rank, alpha, dropout, use_rslora
         self._unmerged: list[Parameter] = []
-        self._squares: tuple[Any, Any] = (None, None)  # of which weight, and each output's sum of them
+        self._squares: tuple[Any, Any] = (
+            lambda: None,
+            None,
+        )  # of which weight, and each output's sum of them
         self.add_factors()
         self.to(self.weight.device)
         if use_dora:
@@ -60,8 +64,10 @@ class LoraLayer(nn.Module):
 
     def _lengths(self) -> Array:
         (up, down), stored = self.factors(), self.weight.storage
-        if self._squares[0] is not stored:  # also after a move to another device
-            self._squares = stored, np.square(self.weight.data).sum(1 - self.output_axis)
+        if (
+            self._squares[0]() is not stored
+        ):  # also after a move to another device, or a new gathering from ranks
+            self._squares = weakref.ref(stored), np.square(self.weight.data).sum(1 - self.output_axis)
         along = 2 * kernels.matmul(down, stored, transposed=not self.output_axis).T
         along += kernels.matmul(up, kernels.matmul(down, down, transposed=True), scale=self.scale)
         return np.sqrt(np.maximum(self._squares[1] + self.scale * (up * along).sum(1), 1e-30))

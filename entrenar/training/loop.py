@@ -161,7 +161,7 @@ class Trainer:
         )
         self.total_steps, self.duration = (steps, math.inf) if duration is None else (math.inf, duration)
         began, self.failure, self._signals = time.monotonic() - self.seconds, None, []
-        self.loader._shares_prefixes = getattr(self.trained.train(), "shares_prefixes", False)
+        self._start_training()
         try:
             with noting_signals(self._signals):
                 self.notify("on_start")
@@ -174,6 +174,9 @@ class Trainer:
             self.trained.eval()
             self.notify("on_end")
         return self.history
+
+    def _start_training(self) -> None:
+        self.loader._shares_prefixes = getattr(self.trained.train(), "shares_prefixes", False)
 
     def _stepping(self) -> AbstractContextManager[None]:
         return step(self.step + 1)

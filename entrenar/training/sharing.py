@@ -6,6 +6,7 @@
 __all__ = ['share_of', 'SharedTrainer']
 
 # %% ../../nbs/17_training/09_sharing.ipynb #3df92819
+import copy
 import functools
 import io
 import itertools
@@ -13,7 +14,7 @@ import json
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -98,7 +99,7 @@ class SharedTrainer(Trainer):
         "Carry out orders until the leader has finished. A signal is passed on to the leader."
         self.strategy = strategy
         strategy.world.used.clear()
-        self.trained.train()
+        self._start_training()
         with noting_signals(self._signals):
             self._obey_until("_finish")
 
@@ -151,7 +152,8 @@ class SharedTrainer(Trainer):
     def _own_batches(self, loader: Loader, rows: Array) -> list[Batch]:
         world = self.strategy.world
         own = share_of(rows, loader.dataset.lengths(rows), world.rank, world.size)
-        smaller = replace(loader, batch_size=-(-loader.batch_size // world.size), rows=rows, drop_last=False)
+        smaller = copy.copy(loader)
+        smaller.batch_size = -(-loader.batch_size // world.size)
         return smaller.micro_batches(own) if len(own) else []
 
     def _catch_up(self, settings: dict[str, Any]) -> None:
