@@ -26,6 +26,7 @@ from numba.core import caching, registry, types
 from numpy.typing import NDArray
 
 from ..base.errors import say
+from ..base.memory import compiling
 
 # %% ../../nbs/01_kernels/00_compiler.ipynb #d6c7fa4c
 Array = NDArray[Any]
@@ -114,7 +115,8 @@ class Kernel(registry.CPUDispatcher):
     def compiled(self) -> Any:
         "numba's record of the machine code, made or loaded now if need be."
         if not self.overloads:
-            self.compile(self.arguments)
+            with compiling():
+                self.compile(self.arguments)
             self.disable_compile()
         return self.overloads[self.arguments]
 
@@ -145,4 +147,5 @@ def named(function: Any, name: str) -> Any:
 # %% ../../nbs/01_kernels/00_compiler.ipynb #8571c5af
 def rows(array: Array) -> Array:
     "`array` as a contiguous float32 matrix, with all leading axes run together."
-    return np.ascontiguousarray(array, np.float32).reshape(math.prod(array.shape[:-1]), array.shape[-1])
+    flat = np.ascontiguousarray(array, np.float32)
+    return flat if array.ndim == 2 else flat.reshape(math.prod(array.shape[:-1]), array.shape[-1])

@@ -10,8 +10,8 @@ import copy
 import functools
 import io
 import itertools
-import json
 import math
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict
@@ -23,7 +23,8 @@ import numpy as np
 from .. import kernels
 from ..base import spans
 from ..base.errors import InputError
-from ..base.traces import Span, Trace, write_trace
+from ..base.files import write_text
+from ..base.memory import peak_memory
 from ..data.batches import Batch, Dataset
 from ..data.loader import Loader
 from ..distributed.buckets import Replicated
@@ -31,7 +32,6 @@ from ..evaluation.held_out import Tally, tally
 from ..formats.safetensors import Promise, values_of
 from ..kernels import Array, Stored
 from ..optim.clipping import gradients_of, shrink_to
-from .folder import peak_memory
 from .loop import Trainer, noting_signals
 
 # %% ../../nbs/17_training/09_sharing.ipynb #af48fd54
@@ -61,6 +61,15 @@ def _everywhere(method: Callable[..., Any]) -> Callable[..., Any]:
         return result
 
     return order
+
+
+def _trace_line(tracer: spans.Tracer | None) -> bytes:
+    "The one line of the file that a tracer would save."
+    with tempfile.TemporaryDirectory() as name, spans.using(None):
+        if tracer and tracer.save:
+            (elsewhere := copy.copy(tracer)).folder = Path(name)
+            tracer.save(elsewhere)
+        return next(map(Path.read_bytes, Path(name).iterdir()), b"\n")
 
 
 def _packed(found: Tally) -> bytes:
@@ -131,15 +140,11 @@ class SharedTrainer(Trainer):
     @_everywhere
     def _send_traces(self) -> None:
         world, tracer = self.strategy.world, spans.active()
-        line = json.dumps(asdict(Trace.of(tracer))).encode() + b"\n" if tracer and world.rank else b""
-        for text in world.collect(np.frombuffer(line, np.uint8)).tobytes().splitlines():
-            given = json.loads(text)
-            given |= {
-                "spans": [Span(*span) for span in given["spans"]],
-                "totals": spans.Totals(**given["totals"]),
-            }
-            with suppress(OSError):  # a full disk is reported by the run's own files
-                write_trace(tracer.folder, Trace(**given)) if tracer else None
+        lines = world.collect(np.frombuffer(_trace_line(tracer) if world.rank else b"", np.uint8)).tobytes()
+        for rank, line in enumerate(lines.splitlines(keepends=True), 1):
+            if tracer and line.strip():
+                with suppress(OSError), spans.using(None):  # a full disk is reported by the run's own files
+                    write_text(tracer.folder / f"trace.rank-{rank}.json", line.decode())
 
     @_everywhere
     def _finish(self, scratch: Path | None = None) -> None:
