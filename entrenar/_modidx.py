@@ -893,6 +893,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                'entrenar/distributed/sharding.py'),
                                                'entrenar.distributed.sharding._Sharded': ( '16_distributed/sharding.html#_sharded',
                                                                                            'entrenar/distributed/sharding.py'),
+                                               'entrenar.distributed.sharding._give_back_memory': ( '16_distributed/sharding.html#_give_back_memory',
+                                                                                                    'entrenar/distributed/sharding.py'),
                                                'entrenar.distributed.sharding._listed': ( '16_distributed/sharding.html#_listed',
                                                                                           'entrenar/distributed/sharding.py'),
                                                'entrenar.distributed.sharding.layer_numbers': ( '16_distributed/sharding.html#layer_numbers',

@@ -6,10 +6,12 @@
 __all__ = ['STRATEGIES', 'layer_numbers', 'ShardedGradients', 'ShardedWeights']
 
 # %% ../../nbs/16_distributed/02_sharding.ipynb #9770c110
+import ctypes
 import functools
 import mmap
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -153,6 +155,12 @@ class _Sharded(Parameter):
     device = property(lambda self: "cpu")
 
 
+def _give_back_memory() -> None:
+    "The C library keeps what is freed for reuse, which is no help to a file that is about to be mapped."
+    with suppress(AttributeError):  # only glibc has this
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 class ShardedWeights(ShardedGradients):
     "The `fsdp` strategy."
 
@@ -212,6 +220,7 @@ class ShardedWeights(ShardedGradients):
     def release(self, scratch: Path | None = None) -> None:
         super().release()
         self._present.clear()
+        _give_back_memory()
         if self.world.rank:
             for share in self._shares.values():
                 self.world.collect(share)
@@ -224,6 +233,7 @@ class ShardedWeights(ShardedGradients):
         self._shares.clear()
         for piece in self._pieces.values():
             piece.data = np.empty(0, np.float32)
+        _give_back_memory()
 
     def _put_back(self, buckets: Array) -> None:
         for bucket in self._shares:
