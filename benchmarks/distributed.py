@@ -1,7 +1,7 @@
 """Measure each strategy's memory and communication on local ranks, and write results/distributed.json.
 
-Every rank has one thread, and one micro-batch of 512 generated tokens in each step. Only runs with a core for each
-rank are timed. The first step warms up, and is left out of the times. Each run's losses must match the others' at its size.
+Every rank has one thread, and one micro-batch of 512 generated tokens in each step. The first step warms up, and is
+left out of the times. Each run's losses must match the others' at its size.
 """
 
 import json
@@ -23,7 +23,7 @@ from entrenar.kernels.threads import usable_cores
 
 MODEL, ROWS, LENGTH = "HuggingFaceTB/SmolLM2-135M-Instruct", 2, 256
 STRATEGIES, RESULTS = ["ddp", "deepspeed", "fsdp"], Path(__file__).parent / "results/distributed.json"
-WORLDS = {"full": [1, 2, 4], "lora": [1, 2]}
+WORLDS = {work: [n for n in (1, 2, 4) if n <= max(2, usable_cores())] for work in ("full", "lora")}
 
 
 def communication(run):
@@ -39,10 +39,9 @@ def communication(run):
 
 
 def measure(folder, work, strategy, size):
-    timed = size <= usable_cores()
     manifest = {
         "model": {"source": MODEL}, "data": {"train": "rows.jsonl", "loader": {"batch_size": ROWS, "shuffle": False}},
-        "training": {"max_steps": 3 if timed else 2, "distributed": {"strategy": strategy, "world_size": size}},
+        "training": {"max_steps": 3, "distributed": {"strategy": strategy, "world_size": size}},
         "output": {"dir": "run"},
     } | ({"lora": {}} if work == "lora" else {})  # fmt: skip
     (folder / "train.yaml").write_text(json.dumps(manifest))
@@ -57,10 +56,8 @@ def measure(folder, work, strategy, size):
         "memory": max(each["peak_memory_bytes"] for each in [run.summary, *ranks]),
         "losses": [step["loss"] for step in run.steps],
     } | {key: run.summary[key] for key in ("parameters", "trainable_parameters", "simd")}  # fmt: skip
-    if timed:
-        found["step_seconds"] = fmean(step["seconds"] for step in run.steps[1:])
-        found |= communication(run) if ranks else {}
-    return found
+    found["step_seconds"] = fmean(step["seconds"] for step in run.steps[1:])
+    return found | (communication(run) if ranks else {})
 
 
 def main(*only):
