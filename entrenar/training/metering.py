@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 
 from .. import kernels
-from ..autograd.parameter import storage_of
 from ..base import memory
 from ..base.spans import active
 from ..efficiency.devices import CpuInfo, GpuInfo
@@ -48,7 +47,9 @@ class Allocations(Callback):
     def on_step(self, trainer: Trainer, record: Record) -> None:
         if trainer.step + 1 == self._step and active() and not trainer.finished:
             moments = [value for state in trainer.optimizer.state.values() for value in state.values()]
-            self._held = sum(map(_bytes_held, [*map(storage_of, trainer.trained.parameters()), *moments]))
+            # A weight that is sharded among ranks is left out: to ask for its storage would gather it.
+            weights = [vars(p).get("storage") for p in trainer.trained.parameters()]
+            self._held = sum(map(_bytes_held, [*weights, *moments]))
             memory.watch.start()
 
     def on_log(self, trainer: Trainer, record: Record) -> None:
