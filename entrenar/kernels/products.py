@@ -108,9 +108,8 @@ def _in_blocks(
     a: Array, b: Stored, transposed: bool, out: Array, scale: float, add: bool, bits: int, plus: Plus
 ) -> None:
     (m, k), n, thin = a.shape, out.shape[1], Stored.of(plus[1])
-    if (
-        n > 128 and m > 32 and a.flags.f_contiguous and not a.flags.c_contiguous
-    ):  # many panels would each stride through it
+    by_columns = a.flags.f_contiguous and not a.flags.c_contiguous
+    if by_columns and n > 128 and m > 32:  # many panels would each stride through it
         _turn(-(-m // 16), a.T, a := np.empty((m, k), np.float32), grain=4)
     blocks, cut = _cut(m, k, n, transposed, bits, tuning.width, tuning.depth, get_num_threads())
     round_left, block = _arithmetic(integers.AVAILABLE.get(bits))
@@ -140,27 +139,22 @@ def _with_blas(a: Array, b: Stored, transposed: bool, out: Array, scale: float, 
 # %% ../../nbs/01_kernels/06_products.ipynb #994f4306
 def cheapest(bits: int) -> int:
     "The size of the numbers that products use, if `bits` are enough."
-    return (
-        32
-        if bits == 32 or tuning.blas
-        else min((size for size in integers.AVAILABLE if size >= bits), default=32)
-    )
+    if bits == 32 or tuning.blas:
+        return 32
+    return min((size for size in integers.AVAILABLE if size >= bits), default=32)
 
 
 def automatic_arithmetic(device: str) -> str:
     "In words, what `dtype: auto` does on a device."
-    forward, backward = (
-        "float32" if size == 32 else f"{size}-bit integers" for size in map(cheapest, (16, 8))
-    )
-    if device != "cpu" or backward == "float32":
-        return (
-            "products in bfloat16"
-            if device != "cpu"
-            else "there is nothing faster here, so products stay in float32"
-        )
-    return f"products in {forward}" + f" forward, and {backward} back through frozen weights" * (
-        backward != forward
-    )
+    if device != "cpu":
+        return "products in bfloat16"
+    names = {32: "float32", 16: "16-bit integers", 8: "8-bit integers"}
+    forward, backward = names[cheapest(16)], names[cheapest(8)]
+    if backward != forward:
+        return f"products in {forward} forward, and {backward} back through frozen weights"
+    if forward == "float32":
+        return "there is nothing faster here, so products stay in float32"
+    return f"products in {forward}"
 
 
 SMALL = 1 << 18  # multiplications: NumPy does so few, on one thread, in less time than a launch takes
@@ -209,10 +203,8 @@ def matmul(
     "`scale * a @ b`, or `scale * a @ b.T`, added to any `add_to`. The product of the pair `plus`, transposed alike, is added too."
     m, k, n = _size(a := np.asarray(a, np.float32), b, transposed, add_to)
     if (out := _without_blocks(a, b, transposed, m, k, n)) is None:
-        out, bits = (
-            np.empty((m, n), np.float32) if add_to is None else add_to,
-            cheapest(bits) if min(m, k, n) >= 32 else 32,
-        )
+        out = np.empty((m, n), np.float32) if add_to is None else add_to
+        bits = cheapest(bits) if min(m, k, n) >= 32 else 32
         return _in_full(a, Stored.of(b), transposed, out, scale, add_to is not None, bits, plus)
     if scale != 1:
         noted(np.multiply, out, scale, out)
