@@ -143,7 +143,8 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         self.filters = {name: _metered(name, function) for name, function in self.filters.items()}
         self.filters |= {"_paid": _paid, "_timed": _timed}
         self.globals |= {"namespace": _Namespace, "lipsum": None}
-        template = self.from_string(tree.set_environment(self))
+        tree.set_environment(self)
+        template = self.from_string(tree)
         template.globals = dict(
             template.globals
         )  # each render copies them, which is slow for Jinja's chain of maps
@@ -157,7 +158,7 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
 
         return render
 
-    def concat(self, pieces: Iterable[str]) -> str:  # type: ignore[override]
+    def concat(self, pieces: Iterable[str]) -> str:
         allowance, kept = _allowance.get(), []
         for piece in pieces:
             allowance.spend(len(piece) + 64)

@@ -6,14 +6,16 @@
 __all__ = ['share_of', 'SharedTrainer']
 
 # %% ../../nbs/17_training/09_sharing.ipynb #3df92819
+import copy
 import functools
 import io
 import itertools
-import json
 import math
+import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,8 +23,8 @@ import numpy as np
 from .. import kernels
 from ..base import spans
 from ..base.errors import InputError
+from ..base.files import write_text
 from ..base.memory import peak_memory
-from ..base.traces import Span, Trace, write_trace
 from ..data.batches import Batch, Dataset
 from ..data.loader import Loader
 from ..distributed.buckets import Replicated
@@ -61,6 +63,15 @@ def _everywhere(method: Callable[..., Any]) -> Callable[..., Any]:
     return order
 
 
+def _trace_line(tracer: spans.Tracer | None) -> bytes:
+    "The one line of the file that a tracer would save."
+    with tempfile.TemporaryDirectory() as name, spans.using(None):
+        if tracer and tracer.save:
+            (elsewhere := copy.copy(tracer)).folder = Path(name)
+            tracer.save(elsewhere)
+        return next(map(Path.read_bytes, Path(name).iterdir()), b"\n")
+
+
 def _packed(found: Tally) -> bytes:
     arrays = [np.concatenate(parts) for parts in (found.labels, found.outputs) if parts]
     np.savez(file := io.BytesIO(), np.array([found.total, found.targets]), *arrays)
@@ -82,7 +93,7 @@ class SharedTrainer(Trainer):
     _between_orders = True
 
     @contextmanager
-    def leading(self, strategy: Replicated) -> Iterator[None]:
+    def leading(self, strategy: Replicated, scratch: Path) -> Iterator[None]:
         "Command the followers for the length of a block. Afterwards `usage` holds each rank's time and memory."
         self.strategy = strategy
         strategy.world.used.clear()
@@ -91,13 +102,13 @@ class SharedTrainer(Trainer):
         finally:
             if self._between_orders and strategy.world.is_open:
                 self._send_traces()
-        self._finish()
+        self._finish(scratch=scratch)
 
     def follow(self, strategy: Replicated) -> None:
         "Carry out orders until the leader has finished. A signal is passed on to the leader."
         self.strategy = strategy
         strategy.world.used.clear()
-        self.trained.train()
+        self._start_training()
         with noting_signals(self._signals):
             self._obey_until("_finish")
 
@@ -129,20 +140,16 @@ class SharedTrainer(Trainer):
     @_everywhere
     def _send_traces(self) -> None:
         world, tracer = self.strategy.world, spans.active()
-        line = json.dumps(asdict(Trace.of(tracer))).encode() + b"\n" if tracer and world.rank else b""
-        for text in world.collect(np.frombuffer(line, np.uint8)).tobytes().splitlines():
-            given = json.loads(text)
-            given |= {
-                "spans": [Span(*span) for span in given["spans"]],
-                "totals": spans.Totals(**given["totals"]),
-            }
-            with suppress(OSError):  # a full disk is reported by the run's own files
-                write_trace(tracer.folder, Trace(**given)) if tracer else None
+        lines = world.collect(np.frombuffer(_trace_line(tracer) if world.rank else b"", np.uint8)).tobytes()
+        for rank, line in enumerate(lines.splitlines(keepends=True), 1):
+            if tracer and line.strip():
+                with suppress(OSError), spans.using(None):  # a full disk is reported by the run's own files
+                    write_text(tracer.folder / f"trace.rank-{rank}.json", line.decode())
 
     @_everywhere
-    def _finish(self) -> None:
+    def _finish(self, scratch: Path | None = None) -> None:
         world, used = self.strategy.world, dict(self.strategy.world.used)
-        self.strategy.release()
+        self.strategy.release(scratch)
         self.usage = world.exchange(
             {"peak_memory_bytes": peak_memory(), "threads": kernels.get_num_threads()} | used
         )
@@ -150,7 +157,8 @@ class SharedTrainer(Trainer):
     def _own_batches(self, loader: Loader, rows: Array) -> list[Batch]:
         world = self.strategy.world
         own = share_of(rows, loader.dataset.lengths(rows), world.rank, world.size)
-        smaller = replace(loader, batch_size=-(-loader.batch_size // world.size), rows=rows, drop_last=False)
+        smaller = copy.copy(loader)
+        smaller.batch_size = -(-loader.batch_size // world.size)
         return smaller.micro_batches(own) if len(own) else []
 
     def _catch_up(self, settings: dict[str, Any]) -> None:
