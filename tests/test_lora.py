@@ -19,7 +19,7 @@ Q, UP = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.up_proj"
 
 def trained(layer):
     rng = np.random.default_rng(0)
-    for parameter in layer.parameters():
+    for parameter in (p for p in layer.parameters() if p.requires_grad):
         parameter.data[...] = rng.normal(size=parameter.shape)
     return layer
 
@@ -42,7 +42,6 @@ def test_layers_follow_their_equations(rslora, scale, dora):
     product = x @ merged_weight(linear, linear.weight.data, scale).T + linear.base_layer.bias.data
     rows = merged_weight(table, table.weight.data.T, scale).T[ids]
     for layer, given, expected in (linear, Tensor(x), product), (table, ids, rows):
-        layer._squares = None, None  # `trained` changed the frozen weight in place
         for change in layer.unmerge, layer.merge, layer.merge, layer.unmerge:
             change()
             assert_close(layer(given), expected)
