@@ -156,3 +156,4 @@ def main(name, *arguments):
 
         traceback.print_exc()
         MPI.COMM_WORLD.Abort(1)
+        raise  # Abort can return before the launcher has acted
