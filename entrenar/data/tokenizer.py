@@ -6,6 +6,7 @@
 __all__ = ['find_template', 'Tokenizer', 'load_tokenizer', 'train_tokenizer']
 
 # %% ../../nbs/08_data/01_tokenizer.ipynb #0368407d
+import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -135,8 +136,15 @@ def load_tokenizer(source: PathLike) -> Tokenizer:
     text = read_text(folder / "tokenizer.json", limit=200_000_000)
     try:
         backend = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the library raises nothing narrower
-        raise InputError(f"{folder / 'tokenizer.json'} cannot be read ({error}). Fetch it again.") from None
+        backend.no_truncation()
+        backend.no_padding()
+        backend.decode(backend.encode("Some damage shows only in use: 1 é \ue000").ids)
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # the library raises nothing narrower, and its panics are no Exception
+        raise InputError(
+            f"{folder / 'tokenizer.json'} cannot be read ({str(error)[:200]}). Fetch it again."
+        ) from None
     config = _optional_json(folder / "tokenizer_config.json")
     special = _special_tokens(_optional_json(folder / "special_tokens_map.json")) | _special_tokens(config)
     listed = [
@@ -144,11 +152,19 @@ def load_tokenizer(source: PathLike) -> Tokenizer:
         for name in ("config.json", "generation_config.json")
     ]
     stop_ids = [
-        i for each in listed for i in (each if isinstance(each, list) else [each]) if isinstance(i, int)
+        i
+        for each in listed
+        for i in (each if isinstance(each, list) else [each])
+        if type(i) is int and 0 <= i < 2**32
     ]
-    if stop_ids and stop_ids[0] >= 0 and (token := backend.id_to_token(stop_ids[0])):
+    if stop_ids and (token := backend.id_to_token(stop_ids[0])):
         special.setdefault("eos_token", token)  # GPT-2's files leave it to transformers' defaults
-    return Tokenizer(backend, special, find_template(folder, config), stop_ids, folder)
+    template = find_template(folder, config)
+    if re.search("[\ud800-\udfff]", "".join([*special.values(), template or ""])):
+        raise InputError(
+            f"{source}: a special token or the template has half of a \\u surrogate pair. Mend tokenizer_config.json."
+        )
+    return Tokenizer(backend, special, template, stop_ids, folder)
 
 # %% ../../nbs/08_data/01_tokenizer.ipynb #d0723261
 def train_tokenizer(texts: Iterable[str], vocab_size: int = 257) -> Tokenizer:

@@ -90,8 +90,8 @@ def hub_id(source: PathLike) -> str | None:
         name = text.removeprefix("hf://")
         return (
             name
-            if re.fullmatch(r"(\w[\w.-]{0,90}/)?\w([\w.-]{0,90}\w)?", name)
-            and not re.search(r"--|\.\.", name)
+            if re.fullmatch(r"(\w[\w.-]{0,90}/)?\w([\w.-]{0,90}\w)?", name, re.ASCII)
+            and not re.search(r"--|\.\.|\.git$", name)
             else None
         )
     return None

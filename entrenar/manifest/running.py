@@ -33,7 +33,7 @@ from .parts import metrics_for
 from .quantizing import save_quantized
 from .ranks import open_job, settle_world_size, start_ranks, take_part, together
 from .reading import data_files
-from .resuming import check_resumable
+from .resuming import check_resumable, start_of
 from .schema import Manifest
 from .subjects import TextSubject
 from ..models import Encoder, load_model
@@ -248,11 +248,7 @@ def _lead(
             stack.enter_context(locked(folder))
         _check_folder(m, manifest, resume, force)
         earlier = Run(folder) if resume and holds_run(folder) else None
-        started = (
-            datetime.datetime.fromisoformat(earlier.summary["started"])
-            if earlier
-            else datetime.datetime.now().astimezone()
-        )
+        started = start_of(earlier) if earlier else datetime.datetime.now().astimezone()
         job = open_job(m, started, earlier, world)
         trainer, _ = job.trainer(job.rows), job.folds()
         _watchers(m, folder)  # a missing package is bad input too

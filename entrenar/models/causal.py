@@ -123,6 +123,10 @@ class CausalLM(Network):
             raise InputError(
                 f"The prompt has {len(ids)} tokens. This model takes from 1 to {self.max_length - 1}."
             )
+        if not 0 <= min(ids) <= max(ids) < self.vocab_size:
+            raise InputError(
+                f"The prompt has a token beyond the model's {self.vocab_size:,}. Use the model's own tokenizer."
+            )
         if max_tokens < 0 or not temperature >= 0 or not 0 < top_p <= 1:
             raise InputError(
                 "max_tokens and temperature must be at least 0, and top_p above 0 and at most 1."

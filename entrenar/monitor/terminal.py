@@ -20,7 +20,7 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
-from ..base.errors import clock, printable
+from ..base.errors import clock, printable, relying_on
 from .report import facts, scores
 from .run import Record, Run, find_process
 from .snapshot import epoch_table
@@ -66,7 +66,11 @@ def _progress(run: Run, summary: dict[str, Any]) -> dict[str, str]:
 
 def view(run: Run) -> Group:
     "The run as it stands, ready for `rich` to print."
-    summary = run.summary
+    with relying_on(f"The run in {run.path}"):
+        return _view(run, run.summary)
+
+
+def _view(run: Run, summary: dict[str, Any]) -> Group:
     lines = {"run": str(run.path)} | facts(run) | _progress(run, summary)
     if lines["status"].startswith("dead"):
         lines["status"] = "dead: its process is gone. Continue it with `entrenar train --resume`."
