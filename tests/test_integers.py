@@ -1,4 +1,4 @@
-"""Products in 16 and 8 bits, and `dtype: auto`."""
+"""Products in 16 bits, and `dtype: auto`."""
 
 import llvmlite.binding
 import numpy as np
@@ -14,7 +14,7 @@ from support import tiny_model
 
 pytestmark = pytest.mark.usefixtures("several_threads")
 sizes = strategies.integers(30, 70) | strategies.sampled_from([193, 769, 1601])
-ERRORS = {32: 1e-6, 16: 1e-3, 8: 0.02}
+ERRORS = {32: 1e-6, 16: 1e-3}
 
 
 def normal(*shape):
@@ -30,7 +30,7 @@ def row_errors(ours, exact):
     sizes,
     sizes,
     sizes,
-    strategies.sampled_from([32, 16, 8]),
+    strategies.sampled_from([32, 16]),
     strategies.sampled_from([0, 3, 16, 40, 800]),
     *[strategies.booleans()] * 3,
 )
@@ -54,15 +54,14 @@ def test_any_shape_with_rows_of_any_size(m, k, n, bits, rank, transposed, stride
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-@pytest.mark.parametrize("bits", [16, 8])
-def test_no_sum_overflows_on_long_rows_of_the_largest_values(bits, transposed):
+def test_no_sum_overflows_on_long_rows_of_the_largest_values(transposed):
     a, b = (
         np.full((32, 70_000), 3e4, np.float32),
         np.ones((32, 70_000) if transposed else (70_000, 32), np.float32),
     )
     a[1], a[2], a[3, 1:] = -3e4, 0, 0
     expected = np.repeat(a.sum(1, np.float64)[:, None], 32, 1)
-    np.testing.assert_allclose(kernels.matmul(a, b, transposed, bits=bits), expected, rtol=2e-3)
+    np.testing.assert_allclose(kernels.matmul(a, b, transposed, bits=16), expected, rtol=2e-3)
 
 
 def test_an_outlier_does_not_drown_its_row_in_16_bits():
@@ -74,24 +73,23 @@ def test_an_outlier_does_not_drown_its_row_in_16_bits():
 @pytest.mark.parametrize(
     "instruction",
     [each for each in integers.INSTRUCTIONS if each.feature in FEATURES],
-    ids=lambda each: each.label,
+    ids=lambda each: each.feature,
 )
 def test_every_instruction_that_this_cpu_has(instruction, monkeypatch):
-    monkeypatch.setattr(integers, "AVAILABLE", {instruction.bits: instruction})
+    monkeypatch.setattr(integers, "BEST", instruction)
     a, b = normal(33, 1001), normal(1001, 70)
-    for ours in kernels.matmul(a, b, bits=8), kernels.matmul(a, b.T.copy(), True, bits=8):
-        assert ERRORS[32] < row_errors(ours, a @ b).max() < ERRORS[instruction.bits]
+    for ours in kernels.matmul(a, b, bits=16), kernels.matmul(a, b.T.copy(), True, bits=16):
+        assert ERRORS[32] < row_errors(ours, a @ b).max() < ERRORS[16]
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-@pytest.mark.parametrize("bits", [16, 8])
-def test_what_is_not_finite_spoils_its_own_row(bits, value):
+def test_what_is_not_finite_spoils_its_own_row(value):
     a = normal(90, 100)
     a[5, 77] = value
-    assert np.flatnonzero(~np.isfinite(kernels.matmul(a, normal(100, 50), bits=bits)).all(1)).tolist() == [5]
+    assert np.flatnonzero(~np.isfinite(kernels.matmul(a, normal(100, 50), bits=16)).all(1)).tolist() == [5]
 
 
-@pytest.mark.parametrize("instruction", integers.INSTRUCTIONS, ids=lambda each: each.label)
+@pytest.mark.parametrize("instruction", integers.INSTRUCTIONS, ids=lambda each: each.feature)
 def test_every_instruction_compiles_for_its_own_cpu(instruction):
     module, vector = ir.Module(), ir.VectorType(ir.FloatType(), 32)
     function = ir.Function(module, ir.FunctionType(vector, [vector] * 3), "step")
@@ -99,12 +97,11 @@ def test_every_instruction_compiles_for_its_own_cpu(instruction):
     builder.ret(integers.emit_step(builder, instruction, *function.args))
     llvmlite.binding.initialize_all_targets()
     llvmlite.binding.initialize_all_asmprinters()
-    arm = instruction.name.startswith("aarch64")
-    target = llvmlite.binding.Target.from_triple(f"{'aarch64' if arm else 'x86_64'}-unknown-linux-gnu")
+    target = llvmlite.binding.Target.from_triple("x86_64-unknown-linux-gnu")
     code = target.create_target_machine(features=f"+{instruction.feature}").emit_assembly(
         llvmlite.binding.parse_assembly(str(module))
     )
-    assert sum(map(code.count, ["sdot", "pmaddwd", "vpdpwssd", "vpdpbusd"])) == 32 // instruction.lanes
+    assert sum(map(code.count, ["pmaddwd", "vpdpwssd"])) == 32 // instruction.lanes
 
 
 @pytest.mark.parametrize("lora", [["lora.rank=3"], ["lora.quantize_base=true"], ["lora.enabled=false"]])
@@ -122,14 +119,10 @@ def test_auto_follows_float32(job, lora, capsys):
 
 
 def test_auto_says_what_it_uses(monkeypatch):
-    for sizes, words in [
-        ((), "stay in float32"),
-        ((16,), "in 16-bit integers"),
-        ((8,), "float32 forward, and 8-bit"),
-    ]:
-        monkeypatch.setattr(integers, "AVAILABLE", dict.fromkeys(sizes))
+    for best, words in (integers.INSTRUCTIONS[0], "16-bit integers"), (None, "stay in float32"):
+        monkeypatch.setattr(integers, "BEST", best)
         assert words in kernels.automatic_arithmetic("cpu")
-    monkeypatch.setattr(integers, "AVAILABLE", {})
     assert np.array_equal(
-        kernels.matmul(normal(90, 80), normal(80, 60), bits=8), kernels.matmul(normal(90, 80), normal(80, 60))
+        kernels.matmul(normal(90, 80), normal(80, 60), bits=16),
+        kernels.matmul(normal(90, 80), normal(80, 60)),
     )

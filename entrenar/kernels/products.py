@@ -48,12 +48,10 @@ def _blocked(name: str, fill: Kernel, multiply: Kernel) -> Callable[..., None]:
 
 
 @functools.cache
-def _arithmetic(instruction: integers.Instruction | None) -> tuple[Any, Callable[..., None]]:
-    "The kernel that rounds the left side, if any, and the one for a block."
+def _block_kernel(instruction: integers.Instruction | None) -> Callable[..., None]:
     if instruction is None:
-        return None, _blocked("float32", tiles.fill, tiles.multiply)
-    round_left, fill, multiply = integers.pieces(instruction)
-    return round_left, _blocked(instruction.label, fill, multiply)
+        return _blocked("float32", tiles.fill, tiles.multiply)
+    return _blocked(instruction.feature, integers.fill, integers.multiplier(instruction))
 
 # %% ../../nbs/01_kernels/06_products.ipynb #d045f8fc
 @parallel
@@ -91,7 +89,7 @@ def _cut(
     down = max(-(-m // 1024), 1 if across % threads == 0 else -(-2 * threads // across))
     height = max(-(-m // (down * tiles.TILE)), 4) * tiles.TILE
     depth = -(-k // (-(-k // depth) * 32)) * 32  # equal parts, none deeper than a panel
-    span = depth if bits == 32 else depth * bits // 32 + integers.EXTRA  # of a part's words, on the left side
+    span = depth if bits == 32 else depth // 2 + 1  # of a part's words, on the left side
     return across * -(-m // height), np.array([height, width, k, depth, span])
 
 
@@ -112,10 +110,12 @@ def _in_blocks(
     if by_columns and n > 128 and m > 32:  # many panels would each stride through it
         _turn(-(-m // 16), a.T, a := np.empty((m, k), np.float32), grain=4)
     blocks, cut = _cut(m, k, n, transposed, bits, tuning.width, tuning.depth, get_num_threads())
-    round_left, block = _arithmetic(integers.AVAILABLE.get(bits))
-    if round_left:
-        words = -(-k * bits // 32) + -(-k // cut[3]) * integers.EXTRA
-        round_left(m, rows(a), int(cut[3]), a := np.empty((m, words), np.float32), grain=16)
+    block = _block_kernel(None if bits == 32 else integers.BEST)
+    if bits != 32:
+        words = np.empty(
+            (m, (k + 1) // 2 + -(-k // cut[3])), np.float32
+        )  # the pairs, and a scale for each part
+        integers.round_left(m, rows(a), int(cut[3]), a := words, grain=16)
     block(blocks, a, b.data, b.code, plus[0], thin.data, thin.code, out, transposed, scale, add, cut)
 
 # %% ../../nbs/01_kernels/06_products.ipynb #6fa47cda
@@ -139,22 +139,16 @@ def _with_blas(a: Array, b: Stored, transposed: bool, out: Array, scale: float, 
 # %% ../../nbs/01_kernels/06_products.ipynb #994f4306
 def cheapest(bits: int) -> int:
     "The size of the numbers that products use, if `bits` are enough."
-    if bits == 32 or tuning.blas:
-        return 32
-    return min((size for size in integers.AVAILABLE if size >= bits), default=32)
+    return 16 if bits <= 16 and integers.BEST and not tuning.blas else 32
 
 
 def automatic_arithmetic(device: str) -> str:
     "In words, what `dtype: auto` does on a device."
     if device != "cpu":
         return "products in bfloat16"
-    names = {32: "float32", 16: "16-bit integers", 8: "8-bit integers"}
-    forward, backward = names[cheapest(16)], names[cheapest(8)]
-    if backward != forward:
-        return f"products in {forward} forward, and {backward} back through frozen weights"
-    if forward == "float32":
+    if cheapest(16) == 32:
         return "there is nothing faster here, so products stay in float32"
-    return f"products in {forward}"
+    return "products in 16-bit integers"
 
 
 SMALL = 1 << 18  # multiplications: NumPy does so few, on one thread, in less time than a launch takes
