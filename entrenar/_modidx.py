@@ -316,6 +316,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'entrenar.base.errors.near': ('00_base/errors.html#near', 'entrenar/base/errors.py'),
                                       'entrenar.base.errors.printable': ('00_base/errors.html#printable', 'entrenar/base/errors.py'),
                                       'entrenar.base.errors.say': ('00_base/errors.html#say', 'entrenar/base/errors.py'),
+                                      'entrenar.base.errors.several': ('00_base/errors.html#several', 'entrenar/base/errors.py'),
                                       'entrenar.base.errors.suggest': ('00_base/errors.html#suggest', 'entrenar/base/errors.py')},
             'entrenar.base.files': { 'entrenar.base.files._encoding': ('00_base/files.html#_encoding', 'entrenar/base/files.py'),
                                      'entrenar.base.files.atomic': ('00_base/files.html#atomic', 'entrenar/base/files.py'),

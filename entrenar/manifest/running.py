@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from .. import kernels, lora
-from ..base.errors import InputError, say
+from ..base.errors import InputError, say, several
 from ..base.files import remove, write_json, write_text
 from ..base.memory import forget_peak_memory
 from ..base.traces import carry_on
@@ -192,8 +192,8 @@ def _carry_out(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Call
     )
     with tuned(choice), log.recording(trainer):
         say(
-            "Training {trainable_parameters:,} of {parameters:,} parameters on {threads} threads.".format(
-                **log.summary
+            "Training {trainable_parameters:,} of {parameters:,} parameters on {0}.".format(
+                several(log.summary["threads"], "thread"), **log.summary
             )
         )
         if trainer.mixed_precision == "auto":

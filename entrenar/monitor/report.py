@@ -15,7 +15,7 @@ from typing import Any
 
 import jinja2
 
-from ..base.errors import clock, near
+from ..base.errors import clock, near, several
 from ..base.files import read_text, write_text
 from .plots import draw
 from .run import Run
@@ -60,7 +60,7 @@ def facts(run: Run) -> dict[str, str]:
         "energy": "energy" in summary and _ENERGY.format(**summary["energy"]),
         "ranks": "distributed" in summary
         and "{world_size} ({strategy}). Memory and threads are rank 0's".format(**summary["distributed"]),
-        "device": f"{summary['device']} ({summary['simd']}, {summary['threads']} threads)",
+        "device": f"{summary['device']} ({summary['simd']}, {several(summary['threads'], 'thread')})",
     }
     return {name: text for name, text in found.items() if text}
 
