@@ -41,6 +41,7 @@ class Progress(Callback):
             *columns, console=Console(stderr=True, force_jupyter=False), redirect_stdout=False
         )
         self._recent: deque[Record] = deque(maxlen=20)
+        self._warm = False
         self._shown = {"step": -math.inf, "validation": -math.inf}
 
     def _due(self, what: str, trainer: Trainer, period: float) -> bool:
@@ -59,7 +60,9 @@ class Progress(Callback):
         if "val_loss" in record and self._due("validation", trainer, 1):
             say(scores(record))
         if "loss" in record:
-            self._recent.append(record)
+            # The first step waits for kernels and for the weights' pages, so it says nothing of the rest.
+            self._recent.extend([record] * self._warm)
+            self._warm = True
             if self._due("step", trainer, 0.1 if self._bar.live.is_started else 10):
                 self._show(trainer, record["loss"])
 
@@ -67,7 +70,8 @@ class Progress(Callback):
         speed, left = pace(list(self._recent), trainer.total_steps)
         left = min(left, max(0, trainer.duration - trainer.seconds))
         total = f"/{trainer.total_steps}".replace("/inf", "")
-        line = f"step {trainer.step}{total}  loss {loss:.4f}  {speed:,.0f} {self._unit}/s  {clock(left)} left"
+        line = f"step {trainer.step}{total}  loss {loss:.4f}"
+        line += f"  {speed:,.0f} {self._unit}/s  {clock(left)} left" * bool(self._recent)
         self._bar.update(
             self._task,
             description=line,
