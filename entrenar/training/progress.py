@@ -41,7 +41,6 @@ class Progress(Callback):
             *columns, console=Console(stderr=True, force_jupyter=False), redirect_stdout=False
         )
         self._recent: deque[Record] = deque(maxlen=20)
-        self._warm = False
         self._shown = {"step": -math.inf, "validation": -math.inf}
 
     def _due(self, what: str, trainer: Trainer, period: float) -> bool:
@@ -60,9 +59,7 @@ class Progress(Callback):
         if "val_loss" in record and self._due("validation", trainer, 1):
             say(scores(record))
         if "loss" in record:
-            # The first step waits for kernels and for the weights' pages, so it says nothing of the rest.
-            self._recent.extend([record] * self._warm)
-            self._warm = True
+            self._recent.append(record)
             if self._due("step", trainer, 0.1 if self._bar.live.is_started else 10):
                 self._show(trainer, record["loss"])
 
@@ -71,7 +68,9 @@ class Progress(Callback):
         left = min(left, max(0, trainer.duration - trainer.seconds))
         total = f"/{trainer.total_steps}".replace("/inf", "")
         line = f"step {trainer.step}{total}  loss {loss:.4f}"
-        line += f"  {speed:,.0f} {self._unit}/s  {clock(left)} left" * bool(self._recent)
+        line += f"  {speed:,.0f} {self._unit}/s  {clock(left)} left" * (
+            len(self._recent) > 2
+        )  # the first step is slow
         self._bar.update(
             self._task,
             description=line,
