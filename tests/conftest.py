@@ -7,15 +7,53 @@ import hypothesis
 import pytest
 
 import entrenar as en
+import gpus
 from entrenar.cli import main
 from merging import make_family
 from support import chats, tiny_model, write_rows
 
 os.environ["MPLBACKEND"] = "agg"
+collect_ignore_glob = ["test_cuda_*"] * (sys.platform == "darwin")  # CuPy has no wheels for macOS
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=25
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--gpu", action="store_true", help="Test CUDA on this machine's GPU, and not in the simulator."
+    )
+    parser.addoption(
+        "--device", choices=["cpu", "cuda"], default="cpu", help="What `auto` means in every test."
+    )
+
+
+def pytest_configure(config):
+    if not config.getoption("gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture
+def gpu(request):
+    """An open GPU."""
+    pytest.importorskip("cupy")
+    with gpus.opened(request.config.getoption("gpu")) as patch:
+        yield patch
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    """Run a test on each back end."""
+    if request.param == "cuda":
+        request.getfixturevalue("gpu")
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def automatic_device(request):
+    if request.config.getoption("device") == "cuda":
+        request.getfixturevalue("gpu")
 
 
 @pytest.fixture(scope="session")

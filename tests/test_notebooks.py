@@ -23,3 +23,10 @@ def test_links_between_notebooks_lead_somewhere():
         for link in re.findall(r"\]\(([\w./]+\.ipynb)", "".join(cell["source"]))
     ]
     assert links and [link for link in links if not link.exists()] == []
+
+
+def test_the_sidebar_lists_every_page_and_no_number_is_used_twice():
+    patterns = re.findall(r"[\w/]+(?:\*|\.ipynb)", (ROOT / "_quarto.yml").read_text())
+    assert {path for pattern in patterns for path in (ROOT / "nbs").glob(pattern)} >= set(PATHS)
+    numbers = [(path.parent, path.name.partition("_")[0]) for path in PATHS]
+    assert [number for number in numbers if numbers.count(number) > 1] == []

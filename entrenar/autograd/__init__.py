@@ -1,4 +1,4 @@
-"""Tensors and their gradients."""
+"""Tensors and their gradients. Users reach these as `entrenar.Tensor` and so on."""
 
 from .check import gradcheck
 from .parameter import Parameter

@@ -25,6 +25,7 @@ from entrenar.kernels import (
     as_array,
     device_of,
     encode,
+    parked_as,
     precision,
     to_device,
     to_host,
@@ -84,7 +85,7 @@ def mixed_precision(dtype: str) -> AbstractContextManager[None]:
 
 def hold(array: Array, gradient: bool = False) -> Recall:
     "Park an array until a rule wants it."
-    format = PRECISIONS[precision.get()][gradient]
+    format = parked_as(PRECISIONS[precision.get()][gradient], array)
     if format == "float32" or array.dtype != np.float32 or array.ndim < 2:
         return lambda: array
     return encode(array, format).decoded

@@ -191,9 +191,10 @@ def _carry_out(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Call
         else replace(kernels.tuning)
     )
     with tuned(choice), log.recording(trainer):
+        place = several(log.summary["threads"], "thread") if job.device == "cpu" else job.device
         say(
-            "Training {trainable_parameters:,} of {parameters:,} parameters on {0}.".format(
-                several(log.summary["threads"], "thread"), **log.summary
+            f"Training {{trainable_parameters:,}} of {{parameters:,}} parameters on {place}.".format(
+                **log.summary
             )
         )
         if trainer.mixed_precision == "auto":
