@@ -6,7 +6,7 @@ PEERS := .venv-peers/bin
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test test-peers test-gpu bench bench-gpu golden lab text sync notebooks guides lint gates check-export site readme
+.PHONY: help demo test mutants fuzz test-peers test-hosts test-gpu bench bench-gpu golden lab text sync notebooks guides lint gates check-export site readme
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
@@ -20,8 +20,17 @@ test: .venv/.with-dev ## Run tests/ and every notebook but the guides, with no t
 	$(BIN)/coverage combine -q
 	$(BIN)/python tools/gates.py coverage
 
+mutants: .venv/.with-dev ## Plant a seeded sample of faults in a copy of the package, and count those that the tests catch
+	$(BIN)/python tools/mutants.py $(ARGS)
+
+fuzz: .venv/.with-dev ## Run the commands on thousands of damaged files, under a cap on memory and time
+	$(BIN)/python tests/fuzzing.py $(ARGS)
+
 test-peers: .venv-peers/.with-peers .tools/llama ## Compare with PyTorch, transformers, PEFT, bitsandbytes, llama.cpp and scikit-learn
 	$(PEERS)/pytest -q tests/peers
+
+test-hosts: .venv/.with-dev ## Train across two hosts made of network namespaces. It needs Linux and root
+	$(BIN)/python tools/two_hosts.py
 
 test-gpu: .venv/.with-dev .venv/.with-cuda ## Run the CUDA tests on this machine's GPU, and then training tests with it as their device
 	$(BIN)/python -c "import entrenar; entrenar.Tensor(0).to('cuda')"

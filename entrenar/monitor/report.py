@@ -15,7 +15,7 @@ from typing import Any
 
 import jinja2
 
-from ..base.errors import clock, near, several
+from ..base.errors import clock, near, relying_on, several
 from ..base.files import read_text, write_text
 from .plots import draw
 from .run import Run
@@ -36,7 +36,11 @@ def scores(metrics: dict[str, Any]) -> str:
 
 def facts(run: Run) -> dict[str, str]:
     "The headline facts of a run, as text."
-    summary = run.summary
+    with relying_on(run.path / "summary.json"):
+        return _facts(run, run.summary)
+
+
+def _facts(run: Run, summary: dict[str, Any]) -> dict[str, str]:
     folds = summary.get("cross_validation", {}).get("metrics", {})
     found = {
         "status": run.status + f" ({summary.get('stop_reason')})" * bool(summary.get("stop_reason")),

@@ -16,11 +16,12 @@ import numpy as np
 
 from .. import kernels
 from ..autograd import Parameter
-from ..base.errors import InputError, say
-from ..base.files import PathLike, atomic, read_json, remove, write_json
+from ..base.errors import InputError, relying_on, say
+from ..base.files import PathLike, atomic, read_json, remove, to_json, write_json
 from ..formats.safetensors import Promise, Safetensors, save_safetensors, values_of
 from ..monitor.run import FORMAT_VERSION, Record, check_version
 from .loop import Callback, Trainer
+from .tuner import candidates
 from .validation import Best
 
 # %% ../../nbs/17_training/04_checkpoints.ipynb #99f46360
@@ -78,17 +79,19 @@ def save_checkpoint(trainer: Trainer, folder: Path) -> None:
             },
             "kernels": asdict(kernels.tuning),
         }
-        write_json(partial / "state.json", state)
+        write_json(partial / "state.json", state | {"checksum": zlib.crc32(to_json(state).encode())})
 
 
 def is_whole(folder: Path) -> bool:
     "Whether a checkpoint is as it was written."
     try:
         state = read_json(folder / "state.json")
-        return state["format_version"] != FORMAT_VERSION or all(
-            state["checksums"][n] == _checksum(folder / n) for n in _FILES
-        )
-    except (InputError, OSError, KeyError):
+        if state["format_version"] != FORMAT_VERSION:
+            return True
+        if state.pop("checksum", None) not in (None, zlib.crc32(to_json(state).encode())):
+            return False
+        return all(state["checksums"][name] == _checksum(folder / name) for name in _FILES)
+    except (InputError, OSError, KeyError, TypeError, RecursionError):
         return False
 
 
@@ -119,7 +122,13 @@ def load_checkpoint(trainer: Trainer, folder: Path) -> None:
         nested.setdefault(number, {})[name] = value
     trainer._load_optimizer({"state": nested, "param_groups": state["optimizer"]["param_groups"]})
     trainer.load_state_dict(state["trainer"])
-    vars(kernels.tuning).update(state["kernels"])
+    for choice in [
+        type(kernels.tuning)(),
+        *candidates(same_bits=False),
+    ]:  # a panel of another size might not fit its memory
+        vars(kernels.tuning).update(
+            {name: value for name, value in vars(choice).items() if state["kernels"].get(name) == value}
+        )
 
 # %% ../../nbs/17_training/04_checkpoints.ipynb #0d8bc8b4
 class Checkpoints(Callback):
@@ -142,8 +151,9 @@ class Checkpoints(Callback):
         "Load the last whole checkpoint, and say whether there was one."
         for step in reversed(self.steps()):
             if is_whole(folder := self.folder / f"step-{step}"):
-                load_checkpoint(trainer, folder)
-                self._saved_step, best = step, self.folder / f"step-{self._best_step or step}"
+                with relying_on(folder / "state.json"):
+                    load_checkpoint(trainer, folder)
+                    self._saved_step, best = step, self.folder / f"step-{self._best_step or step}"
                 if best != folder and not is_whole(best):
                     raise InputError(
                         f"{best} held the best weights, and is damaged or gone. Restore it, or start over."
