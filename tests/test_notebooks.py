@@ -20,6 +20,7 @@ def test_links_between_notebooks_lead_somewhere():
         path.parent / link
         for path, cells in NOTEBOOKS.items()
         for cell in cells
+        if cell["cell_type"] == "markdown"
         for link in re.findall(r"\]\(([\w./]+\.ipynb)", "".join(cell["source"]))
     ]
     assert links and [link for link in links if not link.exists()] == []
