@@ -7,7 +7,7 @@ __version__ = "0.1.0"
 
 # Each name is imported on first use, so that `import entrenar` and the quick commands stay quick.
 _HOMES = {
-    "autograd": ["Tensor", "cat", "gradcheck", "manual_seed", "no_grad", "record", "stack", "where"],
+    "autograd": ["Tensor", "cat", "gradcheck", "manual_seed", "mixed_precision", "no_grad", "record", "stack", "where"],
     "base": ["InputError", "RunError"],
     "kernels": ["get_num_threads", "set_num_threads", "use_blas"],
     "manifest.running": ["train"],
@@ -15,13 +15,13 @@ _HOMES = {
     "monitor": ["Run"],
 }
 _PACKAGES = (
-    "autograd data distill distributed efficiency evaluation export formats lora manifest merge models monitor nn optim "
+    "data distill distributed efficiency evaluation export formats lora manifest merge models monitor nn optim "
     "quant training"
 )
 __all__ = sorted([*_PACKAGES.split(), *(name for names in _HOMES.values() for name in names)])
 
 if TYPE_CHECKING:
-    from .autograd import Tensor, cat, gradcheck, manual_seed, no_grad, record, stack, where  # noqa: F401
+    from .autograd import Tensor, cat, gradcheck, manual_seed, mixed_precision, no_grad, record, stack, where  # noqa: F401
     from .base import InputError, RunError  # noqa: F401
     from .kernels import get_num_threads, set_num_threads, use_blas  # noqa: F401
     from .manifest.running import train  # noqa: F401

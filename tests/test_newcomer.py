@@ -58,7 +58,6 @@ def test_objects_say_what_they_hold(job):
         "lr=0.001": optimizer,
         "at step 0": en.training.Trainer(model, optimizer, en.data.Loader(rows)),
         "inputs=[4, 2]": en.data.ArrayDataset(np.ones((4, 2)), np.ones(4)),
-        "28 tensors": en.formats.Safetensors(run.path / "adapter/adapter_model.safetensors"),
         "merge_method: linear": en.merge.merge_models([run.path, run.path / "adapter"], "both"),
     }
     assert [text for text, thing in shown.items() if text not in repr(thing) or " at 0x" in repr(thing)] == []

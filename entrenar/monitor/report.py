@@ -15,7 +15,7 @@ from typing import Any
 
 import jinja2
 
-from ..base.errors import clock, near, relying_on
+from ..base.errors import clock, near, relying_on, several
 from ..base.files import read_text, write_text
 from .plots import draw
 from .run import Run
@@ -64,7 +64,7 @@ def _facts(run: Run, summary: dict[str, Any]) -> dict[str, str]:
         "energy": "energy" in summary and _ENERGY.format(**summary["energy"]),
         "ranks": "distributed" in summary
         and "{world_size} ({strategy}). Memory and threads are rank 0's".format(**summary["distributed"]),
-        "device": f"{summary['device']} ({summary['simd']}, {summary['threads']} threads)",
+        "device": f"{summary['device']} ({summary['simd']}, {several(summary['threads'], 'thread')})",
     }
     return {name: text for name, text in found.items() if text}
 

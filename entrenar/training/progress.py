@@ -67,7 +67,10 @@ class Progress(Callback):
         speed, left = pace(list(self._recent), trainer.total_steps)
         left = min(left, max(0, trainer.duration - trainer.seconds))
         total = f"/{trainer.total_steps}".replace("/inf", "")
-        line = f"step {trainer.step}{total}  loss {loss:.4f}  {speed:,.0f} {self._unit}/s  {clock(left)} left"
+        line = f"step {trainer.step}{total}  loss {loss:.4f}"
+        line += f"  {speed:,.0f} {self._unit}/s  {clock(left)} left" * (
+            len(self._recent) > 2
+        )  # the first step is slow
         self._bar.update(
             self._task,
             description=line,
