@@ -9,7 +9,6 @@ __all__ = ['tuning', 'Plus', 'SMALL', 'Tuning', 'use_blas', 'cheapest', 'automat
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
