@@ -46,4 +46,19 @@ website:
       - {section: The manifest, contents: 18_manifest/*}
       - {section: The command line, contents: 19_cli/*}
       - text: "---"
-      - {section: Reference, contents: reference/*}
+      - section: Reference
+        contents:
+          - reference/00_manifest.ipynb
+          - reference/01_commands.ipynb
+          - reference/12_python.ipynb
+          - reference/02_data.ipynb
+          - reference/03_files.ipynb
+          - reference/04_models.ipynb
+          - reference/13_limits.ipynb
+          - reference/05_performance.ipynb
+          - reference/06_quantization.ipynb
+          - reference/07_merging.ipynb
+          - reference/08_distillation.ipynb
+          - reference/09_efficiency.ipynb
+          - reference/10_gpu.ipynb
+          - reference/11_distributed.ipynb

@@ -10,8 +10,8 @@ import yaml
 
 import entrenar as en
 from entrenar import InputError
-from entrenar.manifest import json_schema, load_manifest
-from entrenar.manifest.reference import reference
+from entrenar.manifest import load_manifest
+from entrenar.manifest.reference import json_schema, reference
 from entrenar.manifest.templates import TEMPLATES, template
 from entrenar.training import tuner
 from support import ROOT, write_rows

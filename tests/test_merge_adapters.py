@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from entrenar import InputError
-from entrenar.formats import Safetensors, save_safetensors
+from entrenar.formats.safetensors import Safetensors, save_safetensors
 from entrenar.merge import extract_adapter, merge_arrays, merge_models
 from merging import EMBEDDING, UP, assert_same, config_of, folded, weights
 

@@ -9,8 +9,7 @@ import safetensors.numpy
 
 import entrenar as en
 from entrenar import InputError, lora
-from entrenar.formats import Safetensors, save_safetensors
-from entrenar.formats.safetensors import values_of
+from entrenar.formats.safetensors import Safetensors, save_safetensors, values_of
 from entrenar.lora.adapt import lora_layers
 from support import assert_close, disturb, tiny_model
 

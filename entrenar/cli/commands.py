@@ -124,7 +124,7 @@ def schema() -> None:
     Example: entrenar schema > manifest.schema.json
     """
     from entrenar.base.files import to_json
-    from entrenar.manifest import json_schema
+    from entrenar.manifest.reference import json_schema
 
     print(to_json(json_schema(), indent=1))
 

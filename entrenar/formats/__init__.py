@@ -1,5 +1,5 @@
 """Model files."""
 
-from .safetensors import Safetensors, save_safetensors
+from .safetensors import load_safetensors, save_safetensors
 
-__all__ = ["Safetensors", "save_safetensors"]
+__all__ = ["load_safetensors", "save_safetensors"]
