@@ -245,3 +245,8 @@ def test_a_path_that_is_too_long(cli):
 def test_a_gguf_template_must_be_text():
     with pytest.raises(en.InputError, match="template is not text"):
         from_gguf({"tokenizer.chat_template": ["a"]}, "file")
+
+
+def test_a_key_with_half_a_surrogate_pair(job, cli):
+    edit(job, **{"\ud800": 1})
+    assert "plain name" in cli("validate", job, status=2).err

@@ -38,7 +38,7 @@ def relying_on(place: object) -> Iterator[None]:
 # %% ../../nbs/00_base/00_errors.ipynb #7f078554
 def suggest(word: str, known: Iterable[str]) -> str:
     "A sentence that offers the nearest of `known`, or lists them if none is near."
-    names = sorted(set(known))
+    names = sorted({name[:70] for name in known})
     if nearest := difflib.get_close_matches(word.lower()[:100], names, n=1):
         return f"Did you mean '{nearest[0]}'?"
     return f"Choose from: {', '.join(names[:24])}{', ...' if len(names) > 24 else '.'}"

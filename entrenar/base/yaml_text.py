@@ -114,7 +114,7 @@ class Document:
             name, line = name_node.value, name_node.start_mark.line + 1
             if name_node.tag == f"{_TAG}merge":
                 merged |= self._merged(name, value, key, depth)
-            elif not isinstance(name, str):
+            elif not isinstance(name, str) or re.search("[\ud800-\udfff]", name):
                 raise InputError(f"{self.place}, line {line}: a key must be a plain name.")
             elif name in own:
                 self.duplicates.append(((*key, name), line))
