@@ -1,7 +1,7 @@
 """What users can rely on, as lines of text. Run this file to add what is new to the lists in tests/stored/.
 
 It never changes or removes a line. To promise a new method or attribute, write its bare name in python.txt first.
-A new line there may be cut down to the parameters that users need, or to `(...)` for a class that they do not call.
+A new line there may be cut down to the parameters that users need, or to `(...)` where no parameter is promised.
 """
 
 import ast
