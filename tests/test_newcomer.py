@@ -15,6 +15,10 @@ from support import chats
 COMMANDS = typer.main.get_command(app).commands
 
 
+def test_the_list_of_commands_cuts_no_summary_short(cli):
+    assert "..." not in cli("--help").out.partition("Commands:")[2]
+
+
 @pytest.mark.parametrize("name", COMMANDS)
 def test_help_explains_every_flag_and_has_an_example_that_parses(name, cli):
     command = COMMANDS[name]

@@ -117,7 +117,7 @@ def validate(manifest: ManifestFile, overrides: Overrides = None) -> None:
     print(printable(f"{manifest} is valid."))
 
 
-@app.command()
+@app.command(short_help="Print the manifest's JSON Schema, for editors.")
 def schema() -> None:
     """Print the manifest's JSON Schema, for an editor to check and complete keys.
 
@@ -214,7 +214,7 @@ def evaluate(
     )
 
 
-@app.command()
+@app.command(short_help="Stream a model's answer to a prompt.")
 def generate(
     model: Model,
     prompt: Annotated[
@@ -285,7 +285,7 @@ CheckRows = Annotated[
 _TYPES = f"For GGUF: {', '.join(FILE_TYPES)}. For a folder: {', '.join([*FLOAT_TYPES, *OWN_TYPES])}."
 
 
-@app.command()
+@app.command(short_help="Write a checked GGUF file or Hugging Face folder.")
 def export(
     model: Model,
     output: Exported,
@@ -310,7 +310,7 @@ def export(
     exporting.show(exporting.export(model, adapter, output, type, data, force, adapter_only), as_json)
 
 
-@app.command()
+@app.command(short_help="Quantize a model, and report what it lost.")
 def quantize(
     model: Model,
     output: Exported,

@@ -49,7 +49,7 @@ def _comparison_json(found: Any, answers: dict[str, tuple[str, Any]]) -> str:
     return to_json(facts | {key: entry and entry.run_id for key, (_, entry) in answers.items()})
 
 
-@app.command()
+@app.command(short_help="Compare runs by quality, cost and energy.")
 def compare(
     runs: Annotated[list[Path], typer.Argument(metavar="RUN...", help="The runs' folders.")],
     budget: Annotated[
@@ -83,7 +83,7 @@ def compare(
         say(f"Warning: {warning}")
 
 # %% ../../nbs/19_cli/05_measuring.ipynb #c830e6b0
-@app.command()
+@app.command(short_help="Hold a run's trace against performance budgets.")
 def check(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run's folder.")],
     budgets: Annotated[

@@ -60,7 +60,10 @@ def _source(draw: int, weights: Sequence[float]) -> tuple[int, int]:
 # %% ../../nbs/08_data/07_loader.ipynb #475f337d
 @dataclass(eq=False)
 class Loader:
-    "Steps over `rows` of a dataset, by default all of them. Any `stages` come first, and then the plain epochs."
+    """The batches of a dataset, step by step.
+
+    It draws from `rows`, by default all of them. Any `stages` come first, and then the plain epochs.
+    """
 
     dataset: Dataset
     batch_size: int = 8

@@ -19,7 +19,7 @@ class LlamaSettings(DecoderSettings):
 
 
 class Llama(Decoder):
-    "A Llama model, from the contents of a `config.json`. Without `weights`, it is new and untrained."
+    "A Llama model, from the contents of a `config.json`. It is new and untrained, unless it is being loaded."
 
     model_type, settings_type = "llama", LlamaSettings
 
