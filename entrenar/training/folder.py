@@ -82,7 +82,7 @@ class RunLog(Callback):
 
     def __init__(self, folder: Path, about: dict[str, Any]) -> None:
         self.folder, self.length, self._path = folder, 0, folder / "metrics.jsonl"
-        self.summary = {"format_version": FORMAT_VERSION, "status": "running"} | about
+        self.summary: dict[str, Any] = {"format_version": FORMAT_VERSION, "status": "running"} | about
 
     def update(self, **changes: Any) -> None:
         "Change the summary, on disk too."
