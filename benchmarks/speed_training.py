@@ -70,7 +70,7 @@ def compared(runs, batch_size, lengths):
     return result
 
 
-ALL_WAYS = ["padded", "rows", "padded bfloat16", "rows bfloat16"]
+WAYS = ["padded", "rows", "rows bfloat16"]  # a second padded peer would not fit in memory on chat rows
 
 
 def dense(folder):
@@ -86,7 +86,7 @@ def dense(folder):
         marks = [(np.matmul(x, w, out=out), time.perf_counter())[1] for _ in range(60)]
         rates.append(2 * x.size * w.shape[1] / np.median(np.diff(marks)))
 
-    result = compared(interleave(entries(folder, MODEL, 4, lengths, ALL_WAYS), 2, time_blas), 4, lengths)
+    result = compared(interleave(entries(folder, MODEL, 4, lengths, [*WAYS, "padded bfloat16"]), 2, time_blas), 4, lengths)
     summary = json.loads((folder / "float32/summary.json").read_text())
     trained = summary["trainable_parameters"]
     attention = 30 * 576 * 128 * (4 + 8)  # layers × width × keys seen, in two products forward and four back
@@ -109,7 +109,7 @@ def dense(folder):
 def chat(folder):
     """8 rows with GSM8K's lengths. The warm-up has the longest row, so that no later step needs fresh pages."""
     lengths = GSM8K[8:16] + GSM8K
-    return compared(interleave(entries(folder, MODEL, 8, lengths, ALL_WAYS), 1), 8, lengths)
+    return compared(interleave(entries(folder, MODEL, 8, lengths, WAYS), 1), 8, lengths)
 
 
 def full(folder):
