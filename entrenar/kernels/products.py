@@ -27,11 +27,8 @@ def _blocked(name: str, fill: Kernel, multiply: Kernel) -> Callable[..., None]:
     ) -> None:  # fmt: skip
         height, width, inner, depth, span = cut[0], cut[1], cut[2], cut[3], cut[4]
         top, left = divmod(item, (out.shape[1] + width - 1) // width)
-        own, left, spare = (
-            slice(top * height, top * height + height),
-            left * width,
-            past(scratch, SCRATCH // 2),
-        )
+        own, left = slice(top * height, top * height + height), left * width
+        spare = past(scratch, max(span, thin.shape[1]) * width)
         c = out[own, left : left + width]
         for k in range(0, inner, depth):
             part = a[own, k // depth * span :][:, :span]
