@@ -191,7 +191,7 @@ def _carry_out(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Call
         else replace(kernels.tuning)
     )
     with tuned(choice), log.recording(trainer):
-        place = several(log.summary["threads"], "thread") if job.device == "cpu" else job.device
+        place = several(kernels.get_num_threads(), "thread") if job.device == "cpu" else job.device
         say(
             f"Training {{trainable_parameters:,}} of {{parameters:,}} parameters on {place}.".format(
                 **log.summary
