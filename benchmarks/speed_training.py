@@ -162,8 +162,8 @@ def more_data(folder):
 
 
 def long_row(folder):
-    """A step on one row of 8,192 tokens, in float32."""
-    return _alone(folder, 1, [(0, 8192)])
+    """The memory of a step on one row of 8,192 tokens, in float32."""
+    return {"gigabytes": _alone(folder, 1, [(0, 8192)])["gigabytes"]}
 
 
 def compile(folder):
