@@ -88,6 +88,7 @@ site: .venv/.with-dev .tools/site ## Build the site in _docs/, and check its lin
 	.tools/site/bin/lychee --offline --include-fragments --no-progress --root-dir $(CURDIR)/_docs '_docs/**/*.html' '*.md'
 
 readme: .venv/.with-dev .tools/site ## Write README.md from nbs/index.ipynb
+	$(BIN)/python -c 'from nbdev.quarto import refresh_quarto_yml; refresh_quarto_yml()'
 	$(CONDA) run -p $(CURDIR)/.tools/site $(BIN)/nbdev-readme
 	sed -E 's#\]\((\./)?([a-z0-9_/]+\.ipynb)#](nbs/\2#g' README.md > README.tmp && mv README.tmp README.md
 

@@ -86,7 +86,9 @@ def dense(folder):
         marks = [(np.matmul(x, w, out=out), time.perf_counter())[1] for _ in range(60)]
         rates.append(2 * x.size * w.shape[1] / np.median(np.diff(marks)))
 
-    result = compared(interleave(entries(folder, MODEL, 4, lengths, [*WAYS, "padded bfloat16"]), 2, time_blas), 4, lengths)
+    result = compared(
+        interleave(entries(folder, MODEL, 4, lengths, [*WAYS, "padded bfloat16"]), 2, time_blas), 4, lengths
+    )
     summary = json.loads((folder / "float32/summary.json").read_text())
     trained = summary["trainable_parameters"]
     attention = 30 * 576 * 128 * (4 + 8)  # layers × width × keys seen, in two products forward and four back
