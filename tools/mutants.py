@@ -37,7 +37,7 @@ TESTS = {
     "quant/*": ("quant_values quant", ""),
     "merge/*": ("merge merge_adapters merge_methods merge_parts merge_recipes", ""),
     "kernels/updates": ("values optim", "recorded.*(SGD|Ada|RMS)|compiled|clipping|lamb|saved_state"),
-    "kernels/products": ("kernels", "matmul|tuning|bounds"),
+    "kernels/products": ("kernels integers", "matmul|tuning|bounds|any_shape"),
     "kernels/tiles": ("kernels", "matmul|tuning|bounds"),
     "kernels/integers": ("integers", "any_shape|overflows|outlier|finite"),
     "kernels/head": ("autograd savings", "head_and_loss|frozen_head"),
