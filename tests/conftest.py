@@ -124,3 +124,9 @@ def family(family_folder, tmp_path, monkeypatch):
     for path in family_folder.iterdir():
         (tmp_path / path.name).symlink_to(path)
     return tmp_path
+
+
+@pytest.fixture(autouse=True)
+def same_draws():
+    """So that no test's weights depend on the tests that its worker ran before."""
+    en.manual_seed(0)

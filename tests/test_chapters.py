@@ -8,7 +8,6 @@ import re
 import matplotlib.pyplot as plt
 import pytest
 
-from entrenar import manual_seed
 from support import ROOT
 
 CHAPTERS = sorted(ROOT.glob("nbs/[0-9]*/*.ipynb"))
@@ -44,7 +43,6 @@ def test_examples(path, monkeypatch):
     if "cuda" in path.parent.name:
         pytest.importorskip("cupy")
     monkeypatch.chdir(path.parent)
-    manual_seed(0)  # for an example that does not care which weights it gets
     namespace = {"__name__": "__main__", "display": display}
     for number, source in enumerate(code_cells(path), 1):
         name = f"{path.name}, code cell {number}"

@@ -2,6 +2,7 @@
 
 import json
 import math
+import mmap
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -266,7 +267,10 @@ def test_measured_energy_adds_up_over_a_resume(job, zones):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can start the peak again")
 def test_a_run_does_not_inherit_an_earlier_peak(job):
-    big = en.train(job, callbacks=[Calling(lambda _: np.ones(25_000_000))]).summary["peak_memory_bytes"]
+    def touch_fresh_pages(_):  # an array might be given memory that an earlier test had left resident
+        np.frombuffer(mmap.mmap(-1, 200_000_000), np.uint8).fill(1)
+
+    big = en.train(job, callbacks=[Calling(touch_fresh_pages)]).summary["peak_memory_bytes"]
     assert en.train(job, force=True).summary["peak_memory_bytes"] < big - 1e8
 
 
