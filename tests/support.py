@@ -1,6 +1,7 @@
 """A tiny chat model, rows for it, and ways to run the commands. No size is a multiple of another, or of a vector."""
 
 import json
+import mmap
 import os
 import subprocess
 import sys
@@ -71,6 +72,11 @@ def assert_close(ours, theirs, share=1e-4):
     np.testing.assert_allclose(
         ours, theirs, rtol=0, atol=share * np.abs(theirs).max(initial=0), equal_nan=False
     )
+
+
+def touch_fresh_pages():
+    """Raise the resident size by 200 MB for a moment. An array might get memory that an earlier test left resident."""
+    np.frombuffer(mmap.mmap(-1, 200_000_000), np.uint8).fill(1)
 
 
 def command(*arguments):

@@ -18,7 +18,7 @@ from entrenar.base import spans, traces
 from entrenar.base.files import write_text
 from entrenar.base.traces import Span, Trace, merged, read_traces, write_trace
 from entrenar.efficiency import check, span, step, tracing
-from support import ROOT, chats, python, write_rows
+from support import ROOT, chats, python, touch_fresh_pages, write_rows
 
 
 def budgets(text):
@@ -150,7 +150,7 @@ def test_memory_usage(job):
     small = en.train(job).summary["peak_memory_bytes"]
     allocated = outcome(limit := rule("memory_usage", 'max_bytes = 5e7; tracking_mode = "allocations"'))
     assert allocated.status == "passed"
-    en.train(job, force=True, callbacks=[Meddling(lambda _: np.ones(25_000_000))])
+    en.train(job, force=True, callbacks=[Meddling(lambda _: (np.ones(25_000_000), touch_fresh_pages()))])
     assert (found := outcome(limit)).status == "failed" and found.value == pytest.approx(
         allocated.value + 2e8, rel=0.01
     )

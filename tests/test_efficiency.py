@@ -2,7 +2,6 @@
 
 import json
 import math
-import mmap
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,7 +24,7 @@ from entrenar.efficiency import (
     SimdCapability,
     meters,
 )
-from support import chats, write_rows
+from support import chats, touch_fresh_pages, write_rows
 
 CPU, LORA = CpuInfo(8, 16, SimdCapability.AVX2, "A desktop"), ModelParadigm.lora(8, 16)
 
@@ -267,10 +266,7 @@ def test_measured_energy_adds_up_over_a_resume(job, zones):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux can start the peak again")
 def test_a_run_does_not_inherit_an_earlier_peak(job):
-    def touch_fresh_pages(_):  # an array might be given memory that an earlier test had left resident
-        np.frombuffer(mmap.mmap(-1, 200_000_000), np.uint8).fill(1)
-
-    big = en.train(job, callbacks=[Calling(touch_fresh_pages)]).summary["peak_memory_bytes"]
+    big = en.train(job, callbacks=[Calling(lambda _: touch_fresh_pages())]).summary["peak_memory_bytes"]
     assert en.train(job, force=True).summary["peak_memory_bytes"] < big - 1e8
 
 
