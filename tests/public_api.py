@@ -5,7 +5,6 @@ A new line there may be cut down to the parameters that users need, or to `(...)
 """
 
 import ast
-import dataclasses
 import inspect
 import pkgutil
 import typing
@@ -34,11 +33,19 @@ def exports(package=en):
             yield f"{package.__name__}.{name}"
 
 
+def _attributes(kind):
+    """What the instances of a class have, and the class has not: its fields, and whatever it sets on `self`."""
+    sources = [inspect.getsource(base) for base in kind.__mro__ if base.__module__.startswith("entrenar")]
+    nodes = [node for node in ast.walk(ast.parse("\n".join(sources))) if isinstance(node, ast.Attribute)]
+    assigned = {n.attr for n in nodes if isinstance(n.ctx, ast.Store) and ast.unparse(n.value) == "self"}
+    return assigned | set(getattr(kind, "__dataclass_fields__", ()))
+
+
 def find(name):
-    """What a dotted name stands for. A dataclass's field counts, though the class has no such attribute."""
+    """What a dotted name stands for, or None if it is an attribute of instances."""
     owner, _, last = name.rpartition(".")
     owner = pkgutil.resolve_name(owner)
-    if dataclasses.is_dataclass(owner) and last in {field.name for field in dataclasses.fields(owner)}:
+    if inspect.isclass(owner) and not hasattr(owner, last) and last in _attributes(owner):
         return None
     return getattr(owner, last)
 

@@ -37,8 +37,8 @@ def merged_weight(layer, weight, scale):
 @pytest.mark.parametrize("rslora, scale", [(False, 7 / 3), (True, 7 / 3**0.5)])
 def test_layers_follow_their_equations(rslora, scale, dora):
     x, ids = np.random.default_rng(1).normal(size=(4, 5)).astype(np.float32), np.array([4, 0, 4])
-    linear = trained(LoraLinear(nn.Linear(5, 8), 3, 7, 0.0, rslora, dora))
-    table = trained(LoraEmbedding(nn.Embedding(5, 8), 3, 7, 0.0, rslora, dora))
+    linear = trained(LoraLinear(nn.Linear(5, 8), 3, 7, 0.0, use_rslora=rslora, use_dora=dora))
+    table = trained(LoraEmbedding(nn.Embedding(5, 8), 3, 7, 0.0, use_rslora=rslora, use_dora=dora))
     product = x @ merged_weight(linear, linear.weight.data, scale).T + linear.base_layer.bias.data
     rows = merged_weight(table, table.weight.data.T, scale).T[ids]
     for layer, given, expected in (linear, Tensor(x), product), (table, ids, rows):

@@ -35,3 +35,4 @@ def test_additions_pass_and_changes_do_not(new, why):
 
 def test_a_removal_is_seen():
     assert breaks("entrenar.lora.missing(model)") == breaks("entrenar.missing.apply") == "is gone"
+    assert breaks("entrenar.quant.Quantized.missing") == "is gone"

@@ -132,7 +132,7 @@ def test_early_stopping_counts_validations_without_gain():
 def test_rotation_keeps_the_best_and_the_latest(tmp_path):
     held_out, checkpoints = (
         ArrayDataset([[1.0]], [[1.0]]),
-        Checkpoints(tmp_path, 5, keep_last=1, save_best=True),
+        Checkpoints(tmp_path, save_every=5, keep_last=1, save_best=True),
     )
     trainer = regression([9.0], callbacks=[Validation(held_out, every=3), checkpoints])
     best = min((r for r in trainer.fit(max_steps=20) if "val_loss" in r), key=lambda r: r["val_loss"])

@@ -154,7 +154,7 @@ def saved_state(*shapes):
             (lambda p=p: F.binary_cross_entropy(Tensor(p), 1.0), ValueError, "For logits")
             for p in (-0.1, 1.1)
         ],
-        (lambda: F.mse_loss(leaf(2), leaf(2), "average"), ValueError, "reduction"),
+        (lambda: F.mse_loss(leaf(2), leaf(2), reduction="average"), ValueError, "reduction"),
         (lambda: mixed_precision("int8"), ValueError, "Choose from"),
         (lambda: en.gradcheck(Tensor.exp, Tensor([1.0])), ValueError, "at least one"),
         (lambda: en.gradcheck(lambda x: x.detach() * x, leaf(1)), RuntimeError, "finite differences"),

@@ -22,11 +22,29 @@ from ..kernels import Array, Stored
 from ..kernels.replay import remade
 
 # %% ../../nbs/02_gradients/05_functions.ipynb #c89da382
-relu = Tensor.relu
-sigmoid = Tensor.sigmoid
-tanh = Tensor.tanh
-softmax = Tensor.softmax
-log_softmax = Tensor.log_softmax
+def relu(input: Tensor) -> Tensor:
+    "The input where it is positive, and 0 elsewhere."
+    return input.relu()
+
+
+def sigmoid(input: Tensor) -> Tensor:
+    "The logistic function."
+    return input.sigmoid()
+
+
+def tanh(input: Tensor) -> Tensor:
+    "The hyperbolic tangent."
+    return input.tanh()
+
+
+def softmax(input: Tensor, dim: int) -> Tensor:
+    "Exponentials that add up to 1 along `dim`."
+    return input.softmax(dim)
+
+
+def log_softmax(input: Tensor, dim: int) -> Tensor:
+    "The logarithm of `softmax`, without its overflow."
+    return input.log_softmax(dim)
 
 
 def silu(input: Tensor) -> Tensor:
@@ -108,7 +126,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
 # %% ../../nbs/02_gradients/05_functions.ipynb #5cdd9c90
 def scaled_dot_product_attention(
     query: Tensor, key: Tensor, value: Tensor, attn_mask: Any = None, dropout_p: float = 0.0,
-    is_causal: bool = False, scale: float | None = None, enable_gqa: bool = False,
+    is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False,
 ) -> Tensor:  # fmt: skip
     "Attention over [..., heads, length, size]. A boolean mask says what may be seen; a float one is added to scores."
     if enable_gqa:

@@ -33,13 +33,13 @@ def _matching(target: Any, input: Tensor) -> Tensor:
     return matched
 
 # %% ../../nbs/02_gradients/06_losses.ipynb #bfc13c1d
-def mse_loss(input: Tensor, target: Any, reduction: str = "mean") -> Tensor:
+def mse_loss(input: Tensor, target: Any, *, reduction: str = "mean") -> Tensor:
     "Squared error."
     error = input - _matching(target, input)
     return _reduce(error * error, reduction)
 
 
-def l1_loss(input: Tensor, target: Any, reduction: str = "mean") -> Tensor:
+def l1_loss(input: Tensor, target: Any, *, reduction: str = "mean") -> Tensor:
     "Absolute error."
     return _reduce((input - _matching(target, input)).abs(), reduction)
 

@@ -20,6 +20,7 @@ class LayerMatch(nn.Module):
     def __init__(
         self,
         pairs: Sequence[Sequence[int]] | None = None,
+        *,
         loss: str = "cosine",
         weight: float = 1.0,
         progressive: bool = True,
@@ -52,7 +53,7 @@ class LayerMatch(nn.Module):
 
     def _distance(self, s: Tensor, t: Tensor) -> Tensor:
         if self.loss == "mse":
-            return nn.functional.mse_loss(s, t, "none").mean(1)
+            return nn.functional.mse_loss(s, t, reduction="none").mean(1)
         return 1 - (s * t).sum(1) / (((s * s).sum(1) + 1e-12).sqrt() * ((t * t).sum(1) + 1e-12).sqrt())
 
     def forward(self, student: Sequence[Tensor], teacher: Sequence[Tensor], done: float = 1.0) -> Tensor:

@@ -30,6 +30,7 @@ class Distiller(nn.Module):
         teachers: Any,
         temperature: float = 2.0,
         alpha: float = 0.5,
+        *,
         layers: LayerMatch | None = None,
     ) -> None:
         given = teachers if isinstance(teachers, Sequence) else [teachers]

@@ -3,8 +3,8 @@
 from ..base.spans import span, step
 from ..base.traces import tracing
 from .benchmark import CostPerformanceBenchmark
-from .checking import check
-from .comparing import compare
+from .checking import CheckReport, check
+from .comparing import Comparison, compare
 from .devices import ComputeDevice, CpuInfo, GpuInfo, ModelParadigm, SimdCapability
 from .frontier import BenchmarkEntry
 from .metrics import CostMetrics, EnergyMetrics
@@ -12,6 +12,8 @@ from .profiles import op_times
 
 __all__ = [
     "BenchmarkEntry",
+    "CheckReport",
+    "Comparison",
     "ComputeDevice",
     "CostMetrics",
     "CostPerformanceBenchmark",

@@ -71,7 +71,7 @@ def tally(model: Any, batches: Iterable[Batch], metrics: Sequence[str], loss: Lo
 
 
 def evaluate(
-    model: nn.Module, data: Dataset | Loader, metrics: Sequence[str] = (), loss: Loss | None = None
+    model: nn.Module, data: Dataset | Loader, metrics: Sequence[str] = (), *, loss: Loss | None = None
 ) -> dict[str, float]:
     "The mean `loss` over all targets, their number as `target_tokens`, and each of `metrics`."
     loader = data if isinstance(data, Loader) else Loader(data, 256, shuffle=False)

@@ -56,7 +56,7 @@ def write_folder(conversion: Conversion, formats: dict[str, str], folder: Path) 
     write_json(folder / "config.json", config)
 
 
-def save_model(model: Any, folder: PathLike, type: str | None = None, force: bool = False) -> None:
+def save_model(model: Any, folder: PathLike, type: str | None = None, *, force: bool = False) -> None:
     "Write a model as a Hugging Face folder, with any adapter folded in. `export_model` does the same, and checks it."
     if is_gguf(folder):
         raise InputError(f"{folder}: save_model writes folders. For a GGUF file, call export_model.")

@@ -157,7 +157,7 @@ def wrap(
         if path == HEAD or isinstance(base, nn.Embedding):
             base.weight = copy.copy(base.weight)
         kind = LoraLinear if isinstance(base, nn.Linear) else LoraEmbedding
-        model.set_submodule(path, kind(base, rank, alpha, dropout, use_rslora, use_dora))
+        model.set_submodule(path, kind(base, rank, alpha, dropout, use_rslora=use_rslora, use_dora=use_dora))
     for path in whole:
         _train_whole(model.get_submodule(path))
 

@@ -24,7 +24,7 @@ class LoraLayer(nn.Module):
     lora_magnitude_vector: Parameter | None = None
 
     def __init__(
-        self, base_layer: Any, rank: int = 16, alpha: float = 32, dropout: float = 0.0,
+        self, base_layer: Any, rank: int = 16, alpha: float = 32, dropout: float = 0.0, *,
         use_rslora: bool = False, use_dora: bool = False,
     ) -> None:  # fmt: skip
         self.base_layer, self.training = base_layer.requires_grad_(False), base_layer.training

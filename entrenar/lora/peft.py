@@ -154,7 +154,7 @@ def _describe(model: nn.Module) -> AdapterConfig:
     )
 
 
-def save(model: nn.Module, folder: PathLike, force: bool = False) -> None:
+def save(model: nn.Module, folder: PathLike, *, force: bool = False) -> None:
     "Write the model's adapter as a folder that PEFT can load, with the model's tokenizer if it has one."
     refuse_to_overwrite(folder, force, CONFIG)
     tokenizer = getattr(model, "tokenizer", None)

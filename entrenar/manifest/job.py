@@ -218,7 +218,7 @@ class Job:
         return (
             model,
             dataset,
-            distill.Distiller(model, teachers, settings.temperature, settings.alpha, layers),
+            distill.Distiller(model, teachers, settings.temperature, settings.alpha, layers=layers),
         )
 
     def trainer(self, rows: Mapping[str, Array], cache: bool = True) -> Trainer:
@@ -249,8 +249,8 @@ class Job:
                 Validation(
                     held_out(loader, rows["val"]),
                     metrics_for(m),
-                    t.validation.every,
-                    t.validation.every_epoch,
+                    every=t.validation.every,
+                    every_epoch=t.validation.every_epoch,
                 )
             )
         if t.early_stopping:

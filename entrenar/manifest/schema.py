@@ -584,7 +584,7 @@ class Manifest(Section):
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(self.to_yaml())
 
-    def to_yaml(self, defaults: bool = False) -> str:
+    def to_yaml(self, *, defaults: bool = False) -> str:
         "The manifest as text. Keys that were absent stay absent, unless `defaults` is set."
         values = self.model_dump(mode="json", exclude_unset=not defaults, exclude_none=True)
         return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

@@ -31,9 +31,9 @@ class Predictor(Network):
         "The summed loss of a batch, and its number of rows."
         out, target = self.head(self.before_head(batch)), self.features.target
         if self.features.task == "regression":
-            return nn.functional.mse_loss(out[:, 0], (batch.labels - target.mean) / target.scale, "sum"), len(
-                out
-            )
+            return nn.functional.mse_loss(
+                out[:, 0], (batch.labels - target.mean) / target.scale, reduction="sum"
+            ), len(out)
         return nn.functional.cross_entropy(out, batch.labels, reduction="sum"), len(out)
 
     @no_grad()

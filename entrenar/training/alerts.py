@@ -7,7 +7,7 @@ __all__ = ['Alert']
 
 # %% ../../nbs/17_training/03_alerts.ipynb #d6e00644
 import math
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from ..base.errors import InputError, say
@@ -21,6 +21,7 @@ class Alert(Callback):
 
     condition: str
     action: str = "warn"
+    _: KW_ONLY
     threshold: float | None = None
     patience: int = 100
 

@@ -135,7 +135,7 @@ class Checkpoints(Callback):
     "Save to `folder/step-N`. With `save_best`, also save at each best validation, and end on the best weights."
 
     def __init__(
-        self, folder: PathLike, save_every: int | None = None, keep_last: int | None = None, save_best: bool = False,
+        self, folder: PathLike, *, save_every: int | None = None, keep_last: int | None = None, save_best: bool = False,
         metric: str = "loss", mode: str | None = None, save_last: bool = True,
     ) -> None:  # fmt: skip
         self.folder, self.save_every, self.save_last = Path(folder), save_every, save_last

@@ -149,7 +149,7 @@ class Trainer:
         self.notify("on_log", record)
 
     def fit(
-        self, epochs: float | None = None, max_steps: int | None = None, duration: float | None = None
+        self, epochs: float | None = None, *, max_steps: int | None = None, duration: float | None = None
     ) -> MutableSequence[Record]:
         "Train until there have been this many epochs, steps or seconds in all, by default one epoch. Returns the history."
         if sum(limit is not None for limit in (epochs, max_steps, duration)) > 1:
@@ -232,7 +232,7 @@ class Trainer:
 
     def evaluate(self, data: Dataset | Loader, metrics: Sequence[str] = ()) -> dict[str, float]:
         "The model's loss and `metrics` on held-out rows."
-        return evaluate(self.model, data, metrics, self.loss)
+        return evaluate(self.model, data, metrics, loss=self.loss)
 
     def _take_step(self) -> Record | None:
         started = time.perf_counter()

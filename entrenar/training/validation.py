@@ -8,7 +8,7 @@ __all__ = ['Validation', 'Best', 'EarlyStopping']
 # %% ../../nbs/17_training/02_validation.ipynb #3b362a69
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from ..base.errors import InputError
@@ -24,6 +24,7 @@ class Validation(Callback):
 
     data: Dataset | Loader
     metrics: Sequence[str] = ()
+    _: KW_ONLY
     every: int | None = None
     every_epoch: bool | None = None
 
@@ -65,7 +66,7 @@ class EarlyStopping(Callback):
     "Stop after `patience` validations in a row without gain."
 
     def __init__(
-        self, metric: str = "loss", patience: int = 3, min_delta: float = 0.0, mode: str | None = None
+        self, metric: str = "loss", patience: int = 3, *, min_delta: float = 0.0, mode: str | None = None
     ) -> None:
         self.best, self.patience, self.waited = Best(metric, mode, min_delta), patience, 0
 

@@ -225,8 +225,10 @@ def test_distillation_loss_and_gradients(top_k, matching, tmp_path):
         teachers = [
             en.distill.cached(t, student, dataset, top_k, temperature, folder=tmp_path) for t in teachers
         ]
-    layers = matching and en.distill.LayerMatch([(0, 1), (1, 3)], matching, 0.3, progressive=False)
-    total, count = en.distill.Distiller(student, teachers, temperature, alpha, layers).loss(
+    layers = matching and en.distill.LayerMatch(
+        [(0, 1), (1, 3)], loss=matching, weight=0.3, progressive=False
+    )
+    total, count = en.distill.Distiller(student, teachers, temperature, alpha, layers=layers).loss(
         dataset.batch(np.array([1, 0]))
     )
     (total / count).backward()
