@@ -1,7 +1,6 @@
 """Hold a real run to its milliseconds, and time tracing and the Pareto frontier, against the targets in settings.ini."""
 
 import argparse
-import configparser
 import json
 import sys
 import tempfile
@@ -12,6 +11,7 @@ from statistics import median, quantiles
 from unittest import mock
 
 import numpy as np
+from targets import missed
 
 import entrenar as en
 from entrenar import efficiency
@@ -143,21 +143,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", choices=works, help="measure this, and keep the other results")
-    options, targets, path = parser.parse_args(), configparser.ConfigParser(), HERE / "results/budgets.json"
-    targets.read(HERE.parent / "settings.ini")
-    results, met = json.loads(path.read_text()) if options.only and path.exists() else {}, True
+    options = parser.parse_args()
+    path = HERE / "results/budgets.json"
+    results = json.loads(path.read_text()) if options.only and path.exists() else {}
+    misses = []
     for work in [options.only] if options.only else works:
         with tempfile.TemporaryDirectory() as folder:
             results[work] = found = works[work](Path(folder), options.rounds)
-        for key, limit in targets[f"benchmark.budgets_{work}"].items():
-            value = found[name := key.removesuffix("_at_most")]
-            met &= value <= float(limit)
-            print(
-                f"{work:15}{name} {value:.2f}, at most {limit}: {'met' if value <= float(limit) else 'MISSED'}"
-            )
+        misses.append(missed(f"budgets_{work}", found))
     results |= {"threads": en.get_num_threads(), "cpu": str(efficiency.CpuInfo.here())}
     path.write_text(json.dumps(results, indent=1) + "\n")
-    sys.exit(not met)
+    sys.exit(any(misses))
 
 
 if __name__ == "__main__":

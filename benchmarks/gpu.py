@@ -5,7 +5,6 @@ from one adapter and on the same generated ids, and the losses must agree. Exits
 """
 
 import argparse
-import configparser
 import gc
 import json
 import subprocess
@@ -17,6 +16,7 @@ from statistics import median
 
 import cupy
 import numpy as np
+from targets import missed
 
 import entrenar as en
 
@@ -87,10 +87,14 @@ def matmul(repeats=300):
     a, b, given = (
         en.Tensor(x).to("cuda") for x in np.random.default_rng(0).random((3, 512, 512), np.float32)
     )
-    a.requires_grad, b.requires_grad, wait, times = True, True, cupy.cuda.Device().synchronize, []
+    a.requires_grad = b.requires_grad = True
+    wait, times = cupy.cuda.Device().synchronize, []
     for _ in range(repeats):
         a.grad = b.grad = None
-        started, product, _, middle = time.perf_counter(), a @ b, wait(), time.perf_counter()
+        started = time.perf_counter()
+        product = a @ b
+        wait()
+        middle = time.perf_counter()
         product.backward(given)
         wait()
         times.append((middle - started, time.perf_counter() - middle))
@@ -102,22 +106,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("python", help="A Python that has torch, transformers and peft.")
     parser.add_argument("--rounds", type=int, default=3)
-    options, targets, missed = parser.parse_args(), configparser.ConfigParser(), False
-    targets.read(HERE.parent / "settings.ini")
+    options = parser.parse_args()
     try:
         en.Tensor(0).to("cuda")
     except en.InputError as error:
         sys.exit(str(error))
     results = {"gpu_matmul": matmul(), "gpu_lora": lora_step(options.python, options.rounds)}
-    for work, result in results.items():
-        for key, limit in targets[f"benchmark.{work}"].items():
-            name, _, side = key.partition("_at_")
-            met = result[name] >= float(limit) if side == "least" else result[name] <= float(limit)
-            missed |= not met
-            print(f"{work:14}{name} {result[name]:.2f}, at {side} {limit}: {'met' if met else 'MISSED'}")
+    misses = [missed(work, result) for work, result in results.items()]
     about = {"gpu": cupy.cuda.runtime.getDeviceProperties(0)["name"].decode(), "rounds": options.rounds}
     (HERE / "results/gpu.json").write_text(json.dumps(about | results, indent=1) + "\n")
-    sys.exit(missed)
+    sys.exit(any(misses))
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ def missed(section, found):
         name, _, side = key.partition("_at_")
         verdicts.append(found[name] >= float(limit) if side == "least" else found[name] <= float(limit))
         print(
-            f"{section:12}{name} {found[name]:.4g}, at {side} {limit}: {'met' if verdicts[-1] else 'MISSED'}",
+            f"{section:11} {name} {found[name]:.4g}, at {side} {limit}: {'met' if verdicts[-1] else 'MISSED'}",
             flush=True,
         )
     return not all(verdicts)

@@ -23,13 +23,9 @@ from operations import CASES, draw_inputs
 from support import WORDS, assert_close, disturb, python, tiny_model, tiny_tokenizer, write_rows
 
 
-def copied(model):
-    return copy.deepcopy(model, {id(model.tokenizer): model.tokenizer})
-
-
 def lora_trainer(model, device, lengths=(9, 4, 6), budget=512, **options):
     en.manual_seed(0)
-    model = disturb(en.lora.apply(copied(model), rank=2, dropout=0.1)).to(device)
+    model = disturb(en.lora.apply(copy.deepcopy(model), rank=2, dropout=0.1)).to(device)
     rows = [{"input_ids": (np.arange(n) * n % model.vocab_size).tolist()} for n in lengths]
     loader = Loader(TokenDataset(rows, None), len(rows), token_budget=budget)
     trained = [p for p in model.parameters() if p.requires_grad]
@@ -199,7 +195,7 @@ def test_a_model_on_the_gpu_is_adapted_saved_merged_and_moved_back(tiny, gpu, tm
     for other in (
         en.load_model(tmp_path / "adapter"),
         en.load_model(tmp_path / "merged"),
-        copied(model).to("cpu"),
+        copy.deepcopy(model).to("cpu"),
     ):
         assert_close(other(ids), logits)
     assert_close(

@@ -1,10 +1,12 @@
+import copy
+
 import pytest
 
 import entrenar as en
 from entrenar.data.vocabulary import to_gguf
 from entrenar.models.loading import ARCHITECTURES
 from families import DECODERS
-from support import tiny_tokenizer
+from support import chats, tiny_tokenizer
 
 
 @pytest.mark.parametrize("kind", DECODERS)
@@ -29,6 +31,36 @@ def test_every_family_trains_teaches_generates_and_exports(kind, job, cli):
         == cli("generate", "run/model.gguf", "cat", "--max-tokens", 3).out
     )
     cli("merge", "base", "run/../base", "-o", "both", "--data", "val.jsonl")
+
+
+@pytest.mark.parametrize("adapted", [True, False])
+@pytest.mark.parametrize("kind", DECODERS)
+def test_a_deep_copy_shares_frozen_bytes_and_trains_alone(kind, adapted, tmp_path):
+    new = ARCHITECTURES[kind](DECODERS[kind])
+    new.tokenizer = tiny_tokenizer()
+    en.export.save_model(new, tmp_path / "base", "bf16")
+    model = en.load_model(tmp_path / "base")
+    if adapted:
+        en.lora.apply(model, rank=2, use_dora=True)
+    ids = [[5, 6, 7]]
+    logits, answer = model(ids).tolist(), model.generate("cat", 3)
+
+    twin = copy.deepcopy(model)
+    pairs = list(zip(model.parameters(), twin.parameters(), strict=True))
+    assert all(a is not b and (a.storage is b.storage) != a.requires_grad for a, b in pairs)
+    assert twin(ids).tolist() == logits and twin.generate("cat", 3) == answer
+
+    def trained(model):
+        if not adapted:
+            model.requires_grad_()
+        optimizer = en.optim.SGD([p for p in model.parameters() if p.requires_grad], lr=0.1)
+        loader = en.data.Loader(en.data.TokenDataset(chats(4), model.tokenizer))
+        en.training.Trainer(model, optimizer, loader).fit(2)
+        return model(ids).tolist()
+
+    after = trained(twin)
+    assert after != logits and model(ids).tolist() == logits
+    assert trained(model) == after
 
 
 def test_gemmas_image_token_may_lack_a_row():

@@ -19,7 +19,7 @@ from ..export import Report, export_adapter, export_model
 from ..formats.gguf_file import is_gguf
 from ..formats.runs import manifest_behind
 from ..manifest.reading import load_manifest
-from ..manifest.schema import Data
+from ..manifest.sections.inputs import Data
 from ..models import CausalLM, load_model
 
 # %% ../../nbs/19_cli/01_exporting.ipynb #f43325cc

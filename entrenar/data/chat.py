@@ -6,6 +6,7 @@
 __all__ = ['Message', 'ChatTemplate']
 
 # %% ../../nbs/08_data/00_chat.ipynb #1bdd573c
+import copy
 import json
 import os
 import re
@@ -76,6 +77,9 @@ class ChatTemplate:
             probe = ""
         after = probe.partition(_MARKER)[2]
         self.closing = found[0] if (found := self._closer.match(after)) else after.rstrip()
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ChatTemplate":
+        return copy.copy(self)  # Jinja cannot copy a compiled template, and one never changes
 
     def render(
         self, messages: Sequence[Message], add_generation_prompt: bool = False, tools: Any = None

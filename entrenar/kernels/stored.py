@@ -154,6 +154,9 @@ class Stored:
     format: str
     shape: tuple[int, ...]
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Stored":
+        return self  # the bytes never change, so copies of a model share them
+
     @classmethod
     def from_bytes(cls, data: Array, format: str, shape: tuple[int, ...]) -> "Stored":
         "View flat bytes, which must be exactly enough for `shape`."

@@ -4,14 +4,15 @@
 
 # %% auto #0
 __all__ = ['Number', 'Name', 'Several', 'Count', 'Whole', 'Positive', 'Amount', 'Fraction', 'Share', 'Duration', 'Location',
-           'Names', 'device_name', 'aliases', 'seconds_in', 'section_in', 'Section', 'Switch']
+           'Names', 'MetricName', 'Metric', 'Mode', 'device_name', 'aliases', 'seconds_in', 'section_in', 'Section',
+           'Switch']
 
 # %% ../../nbs/18_manifest/00_fields.ipynb #d56eb2a1
 import os
 import re
 import typing
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -73,6 +74,15 @@ Location = Annotated[
     BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v),
 ]
 Names = Annotated[list[str], Several]
+MetricName = Literal[
+    "loss", "perplexity", "accuracy", "precision", "recall", "f1", "auc", "mae", "rmse", "r2"
+]
+Metric = Annotated[
+    MetricName,
+    BeforeValidator(lambda v: v.removeprefix("val_") if isinstance(v, str) else v),
+    aliases(**{"r²": "r2"}),
+]
+Mode = Annotated[Literal["min", "max"], Name]
 
 # %% ../../nbs/18_manifest/00_fields.ipynb #f391b8a9
 def section_in(annotation: Any) -> "type[Section] | None":

@@ -1,0 +1,1 @@
+"""Private: the manifest's sections, which `schema` puts together."""
