@@ -1731,6 +1731,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                             'entrenar/kernels/cuda/packed_attention.py'),
                                                         'entrenar.kernels.cuda.packed_attention._pad': ( '01_kernels_cuda/attention.html#_pad',
                                                                                                          'entrenar/kernels/cuda/packed_attention.py'),
+                                                        'entrenar.kernels.cuda.packed_attention._stack': ( '01_kernels_cuda/attention.html#_stack',
+                                                                                                           'entrenar/kernels/cuda/packed_attention.py'),
                                                         'entrenar.kernels.cuda.packed_attention._steps': ( '01_kernels_cuda/attention.html#_steps',
                                                                                                            'entrenar/kernels/cuda/packed_attention.py'),
                                                         'entrenar.kernels.cuda.packed_attention._unpad': ( '01_kernels_cuda/attention.html#_unpad',

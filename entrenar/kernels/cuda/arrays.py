@@ -101,11 +101,15 @@ def gemm(
     add: bool = False,
 ) -> Array:
     "`scale * a @ b` into `out`, with either operand `turned` first. All are contiguous matrices, or stacks of as many."
-    blas, runtime, (m, n) = cupy.cuda.cublas, cupy.cuda.runtime, out.shape[-2:]
-    kind, k, (_, factors) = getattr(runtime, _TYPES[format]), a.shape[-1 - turned[0]], _factors(scale, add)
+    blas, runtime = cupy.cuda.cublas, cupy.cuda.runtime
+    m, n = out.shape[-2:]
+    k = a.shape[-2] if turned[0] else a.shape[-1]
+    kind = getattr(runtime, _TYPES[format])
+    _, factors = _factors(scale, add)
     turns = [blas.CUBLAS_OP_T if turn else blas.CUBLAS_OP_N for turn in turned]
     head = cupy.cuda.get_cublas_handle(), turns[1], turns[0], n, m, k, factors
-    left, right = (b.data.ptr, kind, b.shape[-1]), (a.data.ptr, kind, a.shape[-1])  # type: ignore[attr-defined]
+    left = b.data.ptr, kind, b.shape[-1]  # type: ignore[attr-defined]
+    right = a.data.ptr, kind, a.shape[-1]  # type: ignore[attr-defined]
     result = factors + 4, out.data.ptr, runtime.CUDA_R_32F, n  # type: ignore[attr-defined]
     compute = (
         blas.CUBLAS_COMPUTE_32F_FAST_TF32 if use_tf32 and format == "float32" else blas.CUBLAS_COMPUTE_32F

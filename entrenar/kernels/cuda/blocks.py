@@ -90,7 +90,9 @@ def _with_least(bits: int) -> Value:
     size = 16 + 32 * bits
 
     def value(data: Bytes, row: int, column: int, width: int, numbers: Ints, levels: Floats) -> Any:
-        at, part, i = (row * width + column >> 8) * size, column >> 5 & 7, column & 31
+        at = (row * width + column >> 8) * size
+        part = column >> 5 & 7
+        i = column & 31
         q = _bits(data, at + size - 128 + (part >> 1) * 32 + i, (part & 1) * 4, 4)
         if bits == 5:
             q += 16 * _bits(data, at + 16 + i, part, 1)
@@ -101,7 +103,10 @@ def _with_least(bits: int) -> Value:
 
 
 def _q6_k(data: Bytes, row: int, column: int, width: int, numbers: Ints, levels: Floats) -> Any:
-    at, half, run, i = (row * width + column >> 8) * 210, column >> 7 & 1, column >> 5 & 3, column & 31
+    at = (row * width + column >> 8) * 210
+    half = column >> 7 & 1
+    run = column >> 5 & 3
+    i = column & 31
     low = _bits(data, at + 64 * half + 32 * (run & 1) + i, (run >> 1) * 4, 4)
     high = _bits(data, at + 128 + 32 * half + i, 2 * run, 2)
     step = _real(_signed(data, at + 192 + (column >> 4 & 15))) * from_half(_short(data, at + 208))
@@ -113,13 +118,12 @@ LEVELS = np.concatenate([nf4.LEVELS, nf4._SCALE_LEVELS])
 
 def _nf4(data: Bytes, row: int, column: int, width: int, numbers: Ints, levels: Floats) -> Any:
     at, blocks = row * width + column, numbers[1]
-    level, block = levels[_bits(data, at >> 1, (at & 1) * 4, 4)], at >> 6
+    level = levels[_bits(data, at >> 1, (at & 1) * 4, 4)]
+    block = at >> 6
     if not numbers[2]:
         return level * _float(data, 32 * blocks + 4 * block)
-    size, mean = (
-        _float(data, 33 * blocks + 4 * (block >> 8)),
-        _float(data, 33 * blocks + 4 * (blocks + 255 >> 8)),
-    )
+    size = _float(data, 33 * blocks + 4 * (block >> 8))
+    mean = _float(data, 33 * blocks + 4 * (blocks + 255 >> 8))
     return level * (levels[16 + np.int64(data[32 * blocks + block])] * size + mean)
 
 

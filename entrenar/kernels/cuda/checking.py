@@ -23,7 +23,9 @@ from ..devices import gpu, precision, to_host
 def _products(x: Array, y: Array, weight: Any) -> Iterator[Array]:
     yield kernels.matmul(x, weight, transposed=True, scale=0.5)
     yield kernels.matmul(x.T, y, add_to=weight.take(np.arange(32) % 5))
-    offsets, k, v = np.array([0, 2, 5]), y[:, :16], y[:, 16:]
+    offsets = np.array([0, 2, 5])
+    k = y[:, :16]
+    v = y[:, 16:]
     out, log_sums = kernels.attention(x, k, v, offsets, 16)
     yield from (out, *kernels.attention_backward(y, x, k, v, out, log_sums, offsets, 16))
 
@@ -33,8 +35,9 @@ def _the_rest(x: Array, y: Array, weight: Any) -> Iterator[Array]:
     yield from (kernels.activate("silu", x, y), *kernels.activate_backward(y, "silu", x, y))
     yield from (kernels.rotate(x, y[:, :4], y[:, 4:8]), kernels.dropout(x, np.arange(5), 0.5))
     yield from (kernels.add_rows(x, np.arange(5) % 3, 4), kernels.as_array(kernels.sum_of_squares(x, y)))
-    yield from (kernels.cross_entropy(logits := x.copy(), np.arange(5)), logits)
-    kernels.adam(moved := x.copy(), y, x.copy(), x * x, y * y, 0.1, 0.0, 0.9, 0.1, 0.01, 1.0, 1e-8)
+    logits, moved = x.copy(), x.copy()
+    yield from (kernels.cross_entropy(logits, np.arange(5)), logits)
+    kernels.adam(moved, y, x.copy(), x * x, y * y, 0.1, 0.0, 0.9, 0.1, 0.01, 1.0, 1e-8)
     yield moved
 
 
@@ -57,7 +60,8 @@ def self_check() -> None:
         expected = copy_context().run(_results, case, "float32", inputs)
         found = copy_context().run(_results, case, format, list(map(upload, inputs)))
         for number, (ours, theirs) in enumerate(zip(found, expected, strict=True), 1):
-            if not (error := np.abs(ours - theirs).max() / np.abs(theirs).max()) <= share:
+            error = np.abs(ours - theirs).max() / np.abs(theirs).max()
+            if not error <= share:  # NaN fails too
                 raise InputError(
                     f"it failed its self-check: result {number} of {case.__name__[1:]} in {format} is {error:.2g} off the CPU's"
                 )

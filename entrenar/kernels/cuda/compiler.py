@@ -78,6 +78,8 @@ def split(i: int, size: int) -> tuple[Any, Any]:
 
 
 def _for_float32(in_numpy: np.ufunc, compiled: Callable[[float], float]) -> Callable[[Any], Any]:
+    "A function that keeps float32 as float32, both when it is compiled and in the simulator."
+
     def function(x: Any) -> Any:
         return in_numpy(x)
 
@@ -147,8 +149,10 @@ def _announce() -> None:
 
 def _kept(path: Path, make: Callable[[], bytes]) -> bytes:
     with suppress(OSError):
-        if (saved := path.read_bytes())[4:] and saved[:4] == zlib.crc32(saved[4:]).to_bytes(4):
-            return saved[4:]
+        saved = path.read_bytes()
+        checksum, code = saved[:4], saved[4:]
+        if code and checksum == zlib.crc32(code).to_bytes(4):
+            return code
     _announce()
     made = make()
     with suppress(OSError, InputError), atomic(path) as partial:
@@ -196,10 +200,12 @@ class Kernel:
         "The machine code, and the kernel's name within it."
 
         def make() -> bytes:
-            (entry,) = re.findall(r"\.entry\s+([\w$]+)", ptx := self.ptx(capability))
+            ptx = self.ptx(capability)
+            (entry,) = re.findall(r"\.entry\s+([\w$]+)", ptx)
             return entry.encode() + b"\n" + assemble(ptx, capability)
 
-        entry, _, code = _kept(_folder() / "{}.sm_{}{}".format(self.name, *capability), make).partition(b"\n")
+        path = _folder() / "{}.sm_{}{}".format(self.name, *capability)
+        entry, _, code = _kept(path, make).partition(b"\n")
         return code, entry.decode()
 
     @functools.cached_property
@@ -228,13 +234,12 @@ class Kernel:
 
 def per_row(function: Callable[..., None]) -> Kernel:
     "Compile `function(height, width, ...)`, to run with a block for each row and a thread for every eight columns."
-    return Kernel(
-        function,
-        lambda height, width: (
-            min(height, 1 << 30),
-            min(max(1 << (width - 1).bit_length() >> 3, 32), MOST_THREADS),
-        ),
-    )
+
+    def grid(height: int, width: int) -> tuple[int, int]:
+        power_of_two = 1 << (width - 1).bit_length()
+        return min(height, 1 << 30), min(max(power_of_two // 8, 32), MOST_THREADS)
+
+    return Kernel(function, grid)
 
 
 def per_item(function: Callable[..., None]) -> Kernel:

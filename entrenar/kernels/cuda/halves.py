@@ -78,5 +78,6 @@ def converted(x: Array, format: str, wanted: str) -> Array:
     "A contiguous array in another format, or itself."
     if format == wanted:
         return x
-    _convert(x.size, *held_as(x, format), *held_as(out := empty(x.shape, wanted), wanted))
+    out = empty(x.shape, wanted)
+    _convert(x.size, *held_as(x, format), *held_as(out, wanted))
     return out

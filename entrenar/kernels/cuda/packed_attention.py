@@ -58,12 +58,14 @@ FIELDS = len(Piece._fields)
 
 
 def pieces_of(queries: tuple[int, int], keys: tuple[int, int], window: int, ahead: int) -> Iterator[Piece]:
-    "The pieces of a sequence, given where its queries and its keys start and stop. It may have `past` more keys."
-    (start, stop), length = queries, keys[1] - keys[0]
-    past = length - (stop - start)
+    "The pieces of a sequence, given where its queries and its keys start and stop. A query sees `window` keys back and `ahead` keys on."
+    start, stop = queries
+    length = keys[1] - keys[0]
+    past = length - (stop - start)  # keys from before the first query, as in generation
     for top in range(0, stop - start, QUERIES):
         count = min(QUERIES, stop - start - top)
-        first, end = max(0, past + top + 1 - window), min(length, past + top + count + ahead)
+        first = max(0, past + top + 1 - window)
+        end = min(length, past + top + count + ahead)
         yield Piece(start + top, count, keys[0] + first, end - first, first, past + top - first, length)
 
 
@@ -90,6 +92,11 @@ class Stack(NamedTuple):
     keys: int
 
 
+def _stack(pieces: list[Piece]) -> Stack:
+    queries, keys = max(piece.queries for piece in pieces), max(piece.keys for piece in pieces)
+    return Stack(sent(np.array(pieces, np.int64)), queries + -queries % 8, keys + -keys % 8)
+
+
 @functools.lru_cache(maxsize=8)
 def plan(
     offsets: tuple[int, ...], key_offsets: tuple[int, ...], heads: int, window: int, ahead: int
@@ -100,8 +107,7 @@ def plan(
         for own, seen in zip(itertools.pairwise(offsets), itertools.pairwise(key_offsets))
     ]
     rounds = [list(filter(None, pieces)) for pieces in itertools.zip_longest(*sequences)]
-    tables = [np.array(stack, np.int64) for pieces in rounds for stack in stacked(pieces, heads)]
-    return [Stack(sent(table), *(-(-table[:, [1, 3]].max(0) // 8) * 8).tolist()) for table in tables]
+    return [_stack(stack) for pieces in rounds for stack in stacked(pieces, heads)]
 
 # %% ../../../nbs/01_kernels_cuda/06_attention.ipynb #f2c44488
 @per_row
@@ -119,7 +125,8 @@ def _pad(
 ) -> None:
     for row in my_rows(height):
         piece, t = split(row, length)
-        start, count = table[piece * FIELDS + side], table[piece * FIELDS + side + 1]
+        start = table[piece * FIELDS + side]
+        count = table[piece * FIELDS + side + 1]
         for column in my_columns(0, width):
             head, i = split(column, size)
             value = x[(start + t) * width + column] if t < count else f32(0)
@@ -132,13 +139,12 @@ def _unpad(
 ) -> None:
     for row in my_rows(height):
         piece, t = split(row, length)
-        start, count = table[piece * FIELDS + side], table[piece * FIELDS + side + 1]
+        start = table[piece * FIELDS + side]
+        count = table[piece * FIELDS + side + 1]
         for column in my_columns(0, width if t < count else 0):
             head, i = split(column, size)
-            at, value = (
-                (start + t) * width + column,
-                padded[piece * length * width + (head * length + t) * size + i],
-            )
+            at = (start + t) * width + column
+            value = padded[piece * length * width + (head * length + t) * size + i]
             out[at] = out[at] + value if side else value
 
 # %% ../../../nbs/01_kernels_cuda/06_attention.ipynb #ac036fa9
@@ -150,9 +156,13 @@ def _locate(
     matrix, t = split(row, length)
     piece, head = split(matrix, heads)
     at = piece * FIELDS
-    own = table[at + 5] + t + 1
-    stop = min(table[at + 3], own + ahead) if t < table[at + 1] else 0
-    return table[at] + t, head, max(0, own - window), stop, head * table[at + 6] + table[at + 4]
+    query = table[at]
+    queries = table[at + 1]
+    keys = table[at + 3]
+    skipped, own, all_keys = table[at + 4], table[at + 5], table[at + 6]
+    after = own + t + 1
+    stop = min(keys, after + ahead) if t < queries else 0
+    return query + t, head, max(0, after - window), stop, head * all_keys + skipped
 
 
 @per_row
@@ -193,8 +203,10 @@ def _weigh_backward(
         for i in my_columns(0, width):
             weight, d_score = f32(0), f32(0)
             if start <= i < stop:
-                p, kept = exp(scores[at + i] - peak) / mass, survival(keys, token, column + i, dropout)
-                weight, d_score = p * kept, p * (kept * d_weights[at + i] - delta)
+                p = exp(scores[at + i] - peak) / mass
+                kept = survival(keys, token, column + i, dropout)
+                weight = p * kept
+                d_score = p * (kept * d_weights[at + i] - delta)
             put(wide, short, kind, at + i, weight)
             put(d_wide, d_short, kind, at + i, d_score)
 
@@ -207,13 +219,12 @@ class _Work:
 
     def __init__(self, stack: Stack, q: Array, k: Array, size: int, sight: Sight) -> None:
         self.stack, self.size, self.format = stack, size, operand_format()
-        self.matrices, heads = len(stack.table) * k.shape[1] // size, q.shape[1] // size
+        self.matrices = len(stack.table) * k.shape[1] // size
+        heads = q.shape[1] // size
         self.q, self.k = self.padded(q, _OF_QUERIES), self.padded(k, _OF_KEYS)
         self.scores = self.product(self.q, self.k, (False, True), size**-0.5)
-        self.weights, keys = (
-            empty(self.scores.shape, self.format),
-            words_of(sight.keys) if sight.dropout else None,
-        )
+        self.weights = empty(self.scores.shape, self.format)
+        keys = words_of(sight.keys) if sight.dropout else None
         self.softmax = (
             self.scores.size // stack.keys, stack.keys, stack.table, heads, stack.queries,
             sight.window, sight.ahead, sight.dropout, keys, self.scores,
@@ -225,16 +236,14 @@ class _Work:
 
     def padded(self, x: Array, side: int) -> Array:
         layout = self._layout(x, side)
-        out = empty(
-            (self.matrices, layout[0] * layout[1] // (self.matrices * self.size), self.size), self.format
-        )
+        height = layout[0] * layout[1] // (self.matrices * self.size)
+        out = empty((self.matrices, height, self.size), self.format)
         _pad(*layout, x, *held_as(out, self.format))
         return out
 
     def product(self, a: Array, b: Array, turned: tuple[bool, bool], scale: float = 1.0) -> Array:
-        return gemm(
-            a, b, empty((len(a), a.shape[1 + turned[0]], b.shape[2 - turned[1]])), self.format, turned, scale
-        )
+        out = empty((len(a), a.shape[1 + turned[0]], b.shape[2 - turned[1]]))
+        return gemm(a, b, out, self.format, turned, scale)
 
     def deliver(self, padded: Array, side: int, out: Array) -> None:
         "Write the queries' rows of `out`, or add to the keys'."
@@ -254,7 +263,8 @@ def attention(
 ) -> tuple[Array, Array]:
     "The output [T, H × D], and the log of each softmax's denominator [H, T]."
     q, k, v = map(floats, (q, k, v))
-    out, log_sums = empty(q.shape), empty((q.shape[1] // head_size, len(q)))
+    out = empty(q.shape)
+    log_sums = empty((q.shape[1] // head_size, len(q)))
     for work in _steps(q, k, v, offsets, head_size, sight):
         _weigh(*work.softmax, *held_as(work.weights, work.format), len(q), log_sums)
         work.deliver(work.product(work.weights, work.padded(v, _OF_KEYS), (False, False)), _OF_QUERIES, out)

@@ -42,19 +42,13 @@ class Resident(Stored):
             values = self.data.view(np.float32 if self.format == "float32" else np.uint16)
             return converted(values if chosen is None else values[chosen], self.format, format)
         out = empty((height if chosen is None else len(chosen), width), format)
-        decode(
-            len(out),
-            width,
-            self.data,
-            *tables(self.format, (height, width)),
-            chosen,
-            chosen is not None,
-            *held_as(out, format),
-        )
+        numbers, levels = tables(self.format, (height, width))
+        decode(len(out), width, self.data, numbers, levels, chosen, chosen is not None, *held_as(out, format))
         return out
 
     def take(self, chosen: Array) -> Array:
-        chosen, height = np.ravel(chosen), as_matrix(self.shape)[0]
+        chosen = np.ravel(chosen)
+        height = as_matrix(self.shape)[0]
         if len(chosen) and not 0 <= chosen.min() <= chosen.max() < height:
             raise IndexError(f"Rows {chosen.min()} to {chosen.max()} are not all within {height} rows.")
         return self.matrix("float32", sent(chosen, np.int64))
@@ -66,8 +60,10 @@ class Resident(Stored):
 
 def upload(x: Any) -> Any:
     "An array or a stored weight, on the GPU."
-    if isinstance(x, Resident) or not isinstance(x, Stored):
-        return x if isinstance(x, Resident) else sent(x)
+    if isinstance(x, Resident):
+        return x
+    if not isinstance(x, Stored):
+        return sent(x)
     if x.format not in KINDS and decoder_for(x.format) is None:
         raise InputError(f"Weights in {x.format} cannot be decoded on a GPU. Choose the device cpu.")
     resident = Resident(sent(np.ascontiguousarray(x.data)), x.format, x.shape)
@@ -107,7 +103,8 @@ def matmul(
     bits: int = 32, plus: tuple[Array, Array | Stored] | None = None,
 ) -> Array:  # fmt: skip
     "`scale * a @ b`, or `scale * a @ b.T`, added to any `add_to`. The product of the pair `plus`, transposed alike, is added too."
-    (m, k), (inner, n) = a.shape, b.shape[::-1] if transposed else b.shape
+    m, k = a.shape
+    inner, n = b.shape[::-1] if transposed else b.shape
     out = empty((m, n)) if add_to is None else add_to
     if k != inner or out.shape != (m, n) or floats(out) is not out:
         raise ValueError(

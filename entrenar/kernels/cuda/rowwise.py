@@ -83,29 +83,32 @@ def _norm_backward(
 ) -> None:
     cells = shared()
     for t in my_rows(height):
-        at, sums, along = t * width, f32(0), f32(0)
+        at = t * width
+        sums, along = f32(0), f32(0)
         mean, r = _moments(cells, x, at, width, centre, eps)
         for i in my_columns(0, width):
             g = dy[at + i] * weight[i]
             sums, along = sums + g, along + g * (x[at + i] - mean)
-        pull, shift = (
-            r * r * total(cells, along) / f32(width),
-            total(cells, sums) / f32(width) if centre else f32(0),
-        )
+        pull = r * r * total(cells, along) / f32(width)
+        shift = total(cells, sums) / f32(width) if centre else f32(0)
         for i in my_columns(0, width):
             dx[at + i] = r * (dy[at + i] * weight[i] - shift - pull * (x[at + i] - mean))
 
 
 def norm(x: Array, weight: Array, eps: float, centre: bool = False, bias: Array | None = None) -> Array:
     "Normalise the last axis of `x`, scale it by `weight`, and add any `bias`."
-    out, (height, width) = empty(x.shape), (x := rows(x)).shape
+    out = empty(x.shape)
+    x = rows(x)
+    height, width = x.shape
     _norm(height, width, x, sized(weight, width), sized(bias, width), bias is not None, centre, eps, out)
     return out
 
 
 def norm_backward(dy: Array, x: Array, weight: Array, eps: float, centre: bool = False) -> Array:
     "The gradient of `norm` with respect to `x`."
-    dx, (height, width) = empty(x.shape), (x := rows(x)).shape
+    dx = empty(x.shape)
+    x = rows(x)
+    height, width = x.shape
     _norm_backward(height, width, sized(dy, x.size), x, sized(weight, width), centre, eps, dx)
     return dx
 
@@ -117,26 +120,21 @@ def _rotate(
     for t in my_rows(height):
         for pair in my_columns(0, pairs):
             head, i = split(pair, half)
-            at, c, s = 2 * (t * pairs + head * half) + i, cos[t * half + i], sign * sin[t * half + i]
+            at = 2 * (t * pairs + head * half) + i
+            c, s = cos[t * half + i], sign * sin[t * half + i]
             a, b = x[at], x[at + half]
             out[at], out[at + half] = a * c - b * s, b * c + a * s
 
 
 def rotate(x: Array, cos: Array, sin: Array, sign: float = 1.0) -> Array:
     "Turn each head of `x` [T, H × D] by the angles whose cosines and sines [T, D / 2] are given."
-    out, (height, width), half = empty(x.shape), x.shape, cos.shape[-1]
+    height, width = x.shape
+    half = cos.shape[-1]
     if width % (2 * half):
         raise ValueError(f"Rows of {width} are not heads of {2 * half}.")
-    _rotate(
-        height,
-        width // 2,
-        floats(x),
-        half,
-        sized(sent(cos), height * half),
-        sized(sent(sin), height * half),
-        sign,
-        out,
-    )
+    angles = [sized(sent(table), height * half) for table in (cos, sin)]
+    out = empty(x.shape)
+    _rotate(height, width // 2, floats(x), half, *angles, sign, out)
     return out
 
 # %% ../../../nbs/01_kernels_cuda/05_rowwise.ipynb #3af16ab5
@@ -171,25 +169,17 @@ def _activate_backward(
 
 def activate(name: str, x: Array, up: Array | None = None) -> Array:
     "One of `ACTIVATIONS`, times `up` if that is given."
-    _activate(
-        x.size, floats(x), sized(up, x.size), up is not None, ACTIVATIONS.index(name), out := empty(x.shape)
-    )
+    out = empty(x.shape)
+    _activate(x.size, floats(x), sized(up, x.size), up is not None, ACTIVATIONS.index(name), out)
     return out
 
 
 def activate_backward(dy: Array, name: str, x: Array, up: Array | None = None) -> tuple[Array, ...]:
     "The gradients of `activate` with respect to `x`, and to `up` if that is given."
-    dx, d_up = empty(x.shape), None if up is None else empty(x.shape)
-    _activate_backward(
-        x.size,
-        sized(dy, x.size),
-        floats(x),
-        sized(up, x.size),
-        up is not None,
-        ACTIVATIONS.index(name),
-        dx,
-        d_up,
-    )
+    dx = empty(x.shape)
+    d_up = None if up is None else empty(x.shape)
+    inputs = sized(dy, x.size), floats(x), sized(up, x.size)
+    _activate_backward(x.size, *inputs, up is not None, ACTIVATIONS.index(name), dx, d_up)
     return (dx,) if d_up is None else (dx, d_up)
 
 # %% ../../../nbs/01_kernels_cuda/05_rowwise.ipynb #5207cc84
@@ -222,7 +212,8 @@ def _softmax(height: int, width: int, logits: Floats, labels: Ints, labelled: in
 
 def softmax(logits: Array) -> Array:
     "Overwrite `logits` [T, V] with probabilities, and return the log of each row's denominator."
-    _softmax(*logits.shape, logits, None, False, log_sums := empty(logits.shape[:1]))
+    log_sums = empty(logits.shape[:1])
+    _softmax(*logits.shape, logits, None, False, log_sums)
     return log_sums
 
 
@@ -230,7 +221,8 @@ def cross_entropy(logits: Array, labels: Array) -> Array:
     "Each row's loss. `logits` [T, V] is overwritten with the gradient of their sum."
     if labels.shape != logits.shape[:1] or not np.all((labels >= 0) & (labels < logits.shape[1])):
         raise IndexError(f"Each of the {len(logits)} rows needs one label from 0 to {logits.shape[1] - 1}.")
-    _softmax(*logits.shape, logits, sent(labels, np.int64), True, losses := empty(labels.shape))
+    losses = empty(labels.shape)
+    _softmax(*logits.shape, logits, sent(labels, np.int64), True, losses)
     return losses
 
 # %% ../../../nbs/01_kernels_cuda/05_rowwise.ipynb #62642f1d
@@ -267,5 +259,6 @@ def dropout(x: Array, keys: Array, p: float) -> Array:
     if x.dtype != np.float32:
         return x * (dropout(np.ones_like(x, np.float32), keys, p) > 0) / (1 - p if p < 1 else 1)
     width = x.size // max(1, len(keys))
-    _dropout(len(keys), width, sized(x, len(keys) * width), words_of(keys), p, out := empty(x.shape))
+    out = empty(x.shape)
+    _dropout(len(keys), width, sized(x, len(keys) * width), words_of(keys), p, out)
     return out

@@ -93,11 +93,9 @@ def _update(kernel: Kernel, slots: int, plain: Callable[..., None]) -> Callable[
     return run
 
 
-sgd, adam, rmsprop = (
-    _update(_sgd, 1, updates.sgd),
-    _update(_adam, 3, updates.adam),
-    _update(_rmsprop, 3, updates.rmsprop),
-)
+sgd = _update(_sgd, 1, updates.sgd)
+adam = _update(_adam, 3, updates.adam)
+rmsprop = _update(_rmsprop, 3, updates.rmsprop)
 
 # %% ../../../nbs/01_kernels_cuda/07_updates.ipynb #f167e128
 CHUNK = 1 << 13
