@@ -334,7 +334,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'entrenar.base.files': { 'entrenar.base.files._encoding': ('00_base/files.html#_encoding', 'entrenar/base/files.py'),
                                      'entrenar.base.files.atomic': ('00_base/files.html#atomic', 'entrenar/base/files.py'),
                                      'entrenar.base.files.open_text': ('00_base/files.html#open_text', 'entrenar/base/files.py'),
-                                     'entrenar.base.files.other_format': ('00_base/files.html#other_format', 'entrenar/base/files.py'),
                                      'entrenar.base.files.parse_settings': ('00_base/files.html#parse_settings', 'entrenar/base/files.py'),
                                      'entrenar.base.files.read_json': ('00_base/files.html#read_json', 'entrenar/base/files.py'),
                                      'entrenar.base.files.read_text': ('00_base/files.html#read_text', 'entrenar/base/files.py'),

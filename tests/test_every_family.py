@@ -46,8 +46,8 @@ def test_a_deep_copy_shares_frozen_bytes_and_trains_alone(kind, adapted, tmp_pat
     logits, answer = model(ids).tolist(), model.generate("cat", 3)
 
     twin = copy.deepcopy(model)
-    pairs = list(zip(model.parameters(), twin.parameters(), strict=True))
-    assert all(a is not b and (a.storage is b.storage) != a.requires_grad for a, b in pairs)
+    for a, b in zip(model.parameters(), twin.parameters(), strict=True):
+        assert a is not b and (a.storage is b.storage) == (a.ndim == 2 and not a.requires_grad)
     assert twin(ids).tolist() == logits and twin.generate("cat", 3) == answer
 
     def trained(model):

@@ -250,3 +250,12 @@ def test_a_gguf_template_must_be_text():
 def test_a_key_with_half_a_surrogate_pair(job, cli):
     edit(job, **{"\ud800": 1})
     assert "plain name" in cli("validate", job, status=2).err
+
+
+def test_a_step_whose_time_is_not_a_number(job, cli):
+    log = en.train(job).path / "metrics.jsonl"
+    first, *rest = log.read_text().splitlines()
+    log.write_text("\n".join([first, json.dumps(json.loads(first) | {"seconds": "x"}), *rest, ""]))
+    (job.parent / "budgets.toml").write_text("semantic_equivalence = {baseline_dir = 'golden'}")
+    done = cli("check", "run", "--budgets", "budgets.toml", "--record-golden", status=2)
+    assert "line 2 is damaged" in done.err

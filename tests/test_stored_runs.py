@@ -1,6 +1,7 @@
 """Files that an earlier release wrote must open, give the same numbers, and resume. See stored/make_run.py."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -45,3 +46,20 @@ def test_its_checkpoint_resumes_as_an_unbroken_run_went_on(manifest, expected, c
     done = cli("train", manifest, "--resume", "--set", "training.max_steps=8")
     assert "Resuming from chat/checkpoints/step-3" in done.err
     np.testing.assert_allclose(en.Run("chat").history.loss, expected["losses"], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("file", "command"),
+    [
+        ("chat/summary.json", "inspect chat"),
+        ("chat/trace.json", "check chat"),
+        ("chat/manifest.yaml", "validate chat/manifest.yaml"),
+        ("chat/checkpoints/step-3/state.json", "train chat.yaml --resume --set training.max_steps=8"),
+        ("chat/quantized/config.json", "generate chat/quantized cat"),
+        ("table/model/config.json", "eval table --data table.csv"),
+    ],
+)
+def test_a_newer_format_asks_for_an_upgrade(file, command, expected, cli):
+    text, found = re.subn(r"""("format_version": ?|entrenar: ')\d+""", r"\g<1>99", Path(file).read_text())
+    Path(file).write_text(text)
+    assert found and "Upgrade entrenar" in cli(*command.split(), status=2).err

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PathLike', 'Settings', 'atomic', 'remove', 'refuse_to_overwrite', 'write_text', 'to_json', 'write_json', 'open_text',
-           'read_text', 'read_json', 'other_format', 'parse_settings', 'write_behind']
+           'read_text', 'read_json', 'parse_settings', 'write_behind']
 
 # %% ../../nbs/00_base/01_files.ipynb #a01bc9d0
 import codecs
@@ -151,13 +151,6 @@ def read_json(path: PathLike) -> dict[str, Any]:
 Settings = TypeVar("Settings", bound=pydantic.BaseModel)
 
 
-def other_format(place: object, version: Any) -> InputError:
-    "The error for one of our own files whose `format_version` this release does not know."
-    return InputError(
-        f"{place} is in format {brief(version)}, which this release cannot read. Upgrade entrenar."
-    )
-
-
 def parse_settings(kind: type[Settings], values: Any, place: object) -> Settings:
     "`values` as a checked `kind`."
     try:
@@ -165,7 +158,10 @@ def parse_settings(kind: type[Settings], values: Any, place: object) -> Settings
     except pydantic.ValidationError as error:
         for fault in error.errors():  # a newer format explains any other complaint
             if fault["loc"][-1:] == ("format_version",) and fault["type"] == "literal_error":
-                raise other_format(place, fault["input"]) from None
+                version = brief(fault["input"])
+                raise InputError(
+                    f"{place} has format_version {version}, which this release cannot read. Upgrade entrenar."
+                ) from None
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"]))[:200]
         if fault["type"] == "missing":

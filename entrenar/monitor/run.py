@@ -101,7 +101,7 @@ class Run:
             pairs = json.loads(line).items() if line.strip() else ()
             record = {k: float(v) if v in ("nan", "inf", "-inf") else v for k, v in pairs}
             math.hypot(
-                *(record[name] for name in ("step", "loss", "val_loss") if name in record)
+                *(record[name] for name in ("step", "loss", "val_loss", "seconds") if name in record)
             )  # numbers, or it fails
         except (ValueError, AttributeError, TypeError, OverflowError, RecursionError):
             raise InputError(

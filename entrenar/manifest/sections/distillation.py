@@ -9,7 +9,7 @@ __all__ = ['Teacher', 'WeightedTeacher', 'Layers', 'Distillation']
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator
 
 from ..fields import Count, Location, Name, Positive, Section, Several, Share, Switch, Whole
 
