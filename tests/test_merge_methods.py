@@ -10,7 +10,7 @@ from entrenar.merge import merge_arrays, streams
 from entrenar.merge.methods import METHODS
 
 RANDOM = ["dare_linear", "dare_ties", "della"]
-THINNING = ["ties", "breadcrumbs", *RANDOM]
+THINNING = [name for name, method in METHODS.items() if "density" in method.each]
 SHAPES = st.sampled_from([(), (1,), (13,), (7, 11), (9, 1), (3, 5, 7)])
 SEEDS = st.integers(0, 2**32)
 
@@ -27,12 +27,11 @@ def arrays(count, shape=(7, 11), seed=0):
 
 
 def merged(method, models, base, **parameters):
-    """Any method on as many of the models as it takes."""
+    """Any method on as many of the models as it takes, with 0.3 for a parameter that it needs."""
     chosen = METHODS[method]
     models = models[: int(min(chosen.most, len(models)))]
-    if chosen.base == "start":
-        return merge_arrays(method, models, base, **{"t": 0.3} | parameters)
-    return merge_arrays(method, models, None if chosen.base == "another" else base, **parameters)
+    needed = {key: 0.3 for key, default in chosen.shared.items() if default is None}
+    return merge_arrays(method, models, None if chosen.base == "another" else base, **needed | parameters)
 
 
 def close(ours, theirs):
@@ -53,7 +52,7 @@ def test_one_tune_at_full_weight_and_density_is_that_tune(method):
     close(merge_arrays(method, [tuned], base), tuned)
 
 
-@pytest.mark.parametrize("method", sorted(METHODS.keys() - {"slerp", "passthrough"}))
+@pytest.mark.parametrize("method", [name for name, method in METHODS.items() if method.most >= 3])
 @hypothesis.given(order=st.permutations(range(3)), seed=SEEDS)
 def test_the_order_of_models_does_not_matter(method, order, seed):
     base, *changes = arrays(4, seed=seed)

@@ -1,7 +1,9 @@
 """Number formats, QLoRA and the manifest's quantize section."""
 
 import json
+import re
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import gguf
@@ -10,14 +12,16 @@ import pytest
 
 import entrenar as en
 from entrenar import kernels
-from entrenar.base.types import BLOCK_TYPES
+from entrenar.base.types import BLOCK_TYPES, OWN_TYPES
+from entrenar.quant.arrays import fitting
 from entrenar.quant.layers import inner_layers
 from support import assert_close
 from wide import adapted, wide_model
 
 pytestmark = pytest.mark.usefixtures("several_threads")
 IDS = [[5, 260, 7, 281, 99, 270]]
-OWN = ["nf4", "nf4_single", "int2_g8", "uint4_g48", "int8_channel", "uint8_tensor"]
+AFFINE = ["int2_g8", "uint4_g48", "int8_channel", "uint8_tensor"]
+FORMATS = [*BLOCK_TYPES, *(t for t in OWN_TYPES if not re.fullmatch(r"u?int\d", t)), "nf4_single", *AFFINE]
 
 
 @pytest.fixture(autouse=True)
@@ -42,16 +46,18 @@ def test_blocks_agree_with_the_gguf_package(type):
     x[0, 0], x[0, 1] = 0, 1.5
     q = en.quant.quantize(x, type)
     np.testing.assert_array_equal(q.dequantize(), gguf.dequantize(q.data, kind))
-    assert np.std(q.dequantize() - x) < 1.5 / 2 ** int(type[1])
-    if not type.endswith("k"):
+    assert np.std(q.dequantize() - x) < 1.5 / 2 ** int(re.search(r"\d", type)[0])
+    with suppress(NotImplementedError):  # the package reads more types than it writes
         np.testing.assert_array_equal(q.data, gguf.quantize(x, kind))
 
 
 @pytest.mark.parametrize(
-    ("type", "width"), [*((t, 1024) for t in [*BLOCK_TYPES, *OWN]), *((t, 803) for t in OWN)]
+    ("type", "width"), [(t, width) for t in FORMATS for width in (1024, 803) if fitting(t, width) == t]
 )
 def test_products_read_every_format(type, width):
-    weight = kernels.encode(normal(101, width), type)
+    weight = kernels.encode(exact := normal(101, width), type)
+    bits = 8 * weight.data.size / exact.size
+    assert np.std(weight.decoded() - exact) < 2 ** (3 - bits)
     for x in normal(1, width), normal(13, width):
         assert_close(kernels.matmul(x, weight, transposed=True), x @ weight.decoded().T)
     assert_close(kernels.matmul(normal(13, 101), weight), normal(13, 101) @ weight.decoded())
