@@ -1446,6 +1446,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'entrenar/formats/gguf_file.py'),
                                             'entrenar.formats.gguf_file._format': ( '06_formats/gguf.html#_format',
                                                                                     'entrenar/formats/gguf_file.py'),
+                                            'entrenar.formats.gguf_file._value_type': ( '06_formats/gguf.html#_value_type',
+                                                                                        'entrenar/formats/gguf_file.py'),
                                             'entrenar.formats.gguf_file.is_gguf': ( '06_formats/gguf.html#is_gguf',
                                                                                     'entrenar/formats/gguf_file.py'),
                                             'entrenar.formats.gguf_file.save_gguf': ( '06_formats/gguf.html#save_gguf',

@@ -5,12 +5,15 @@ import shutil
 import sys
 
 import jinja2.sandbox
+import pandas
 import pytest
+import tokenizers
 
 import entrenar as en
 from entrenar.data.chat import ChatTemplate
-from entrenar.data.vocabulary import from_gguf
-from support import python
+from entrenar.data.vocabulary import from_gguf, to_gguf
+from entrenar.export.modelfile import modelfile
+from support import python, tiny_tokenizer
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs fork, signals and resource limits")
 MESSAGES = [{"role": "user", "content": " a\r\nb "}, {"role": "assistant", "content": "<think>c</think>d"}]
@@ -245,6 +248,37 @@ def test_a_path_that_is_too_long(cli):
 def test_a_gguf_template_must_be_text():
     with pytest.raises(en.InputError, match="template is not text"):
         from_gguf({"tokenizer.chat_template": ["a"]}, "file")
+
+
+@pytest.mark.parametrize("stop", [-1, 2**40])
+def test_a_gguf_stop_token_must_be_in_the_vocabulary(stop):
+    metadata = to_gguf(tiny_tokenizer(), 307) | {"tokenizer.ggml.eot_token_id": stop}
+    with pytest.raises(en.InputError, match="a stop token"):
+        from_gguf(metadata, "file")
+
+
+def test_inspect_passes_over_classes_that_are_not_a_mapping(tiny, tmp_path, cli):
+    edit(shutil.copytree(tiny, tmp_path / "copy") / "config.json", id2label=3)
+    assert "classes" not in json.loads(cli("inspect", tmp_path / "copy", "--json").out)
+
+
+def test_a_modelfile_for_a_tokenizer_that_drops_letters():
+    tokenizer = tiny_tokenizer()
+    expected = modelfile(tokenizer, "m.gguf")
+    tokenizer.backend.normalizer = tokenizers.normalizers.Replace("a", "")
+    assert modelfile(tokenizer, "m.gguf") == expected
+
+
+def test_an_alpha_too_large_for_gguf(tiny, tmp_path):
+    with pytest.raises(en.InputError, match=r"cannot hold adapter\.lora\.alpha"):
+        en.export.export_adapter(en.lora.apply(en.load_model(tiny), 2, 1e39), tmp_path / "a.gguf")
+    assert not list(tmp_path.iterdir())
+
+
+def test_parquet_text_that_is_not_utf8(tmp_path, cli):
+    pandas.DataFrame({"text": ["whole"]}).to_parquet(path := tmp_path / "rows.parquet", compression=None)
+    path.write_bytes(path.read_bytes().replace(b"whole", b"\x93hole"))
+    assert "cannot be read as Parquet" in cli("inspect", path, status=2).err
 
 
 def test_a_key_with_half_a_surrogate_pair(job, cli):

@@ -87,7 +87,7 @@ def _model(folder: Path) -> dict[str, Any]:
     found |= {name: config[name] for name in sizes.split() if name in config}
     try:
         settings = architecture_of(config, "cannot be run").settings_type.read(plain_config(config), folder)
-        if len(classes := config.get("id2label") or {}) > 1:
+        if isinstance(classes := config.get("id2label"), dict) and len(classes) > 1:
             found["classes"] = len(classes)
         if features := getattr(settings, "features", None):
             found |= {

@@ -116,7 +116,7 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
             itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1
         ):
             yield Row(fields, f"{path}, row {number}")
-    except (OSError, pyarrow.ArrowException) as error:
+    except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:
         raise InputError(
             f"{path} cannot be read as Parquet ({str(error).splitlines()[0][:100]}). Save it again."
         ) from None

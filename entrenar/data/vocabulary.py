@@ -200,6 +200,8 @@ def _tokenizer(given: Mapping[str, Any], template: str | None) -> Tokenizer:
     listed = [{"id": key, "ids": [ids[key]], "tokens": [tokens[ids[key]]]} for key in marks]
     backend.post_processor = processors.TemplateProcessing(single=order, special_tokens=listed)
     stops = [int(given[key]) for key in ("eot_token_id", "eom_token_id") if key in given]
+    if not all(0 <= stop < len(tokens) for stop in stops):
+        raise ValueError("a stop token is not in the vocabulary")
     return Tokenizer(backend, {f"{key}_token": tokens[i] for key, i in ids.items()}, template, stops)
 
 

@@ -65,7 +65,7 @@ def _go_template(tokenizer: Tokenizer) -> str | None:
         return None
     (start, before, after, end), (opening, closing) = found
     added = tokenizer.backend.encode("a")
-    bos = added.tokens[0] * added.special_tokens_mask[0]
+    bos = added.tokens[0] if any(added.special_tokens_mask[:1]) else ""
     start, opening = start.removeprefix(bos), opening.removeprefix(bos)
     pieces = map(_literal, (opening, closing, start, before, after, end))
     return re.sub("@", lambda _: next(pieces), _FRAME)

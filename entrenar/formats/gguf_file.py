@@ -131,6 +131,16 @@ class Gguf:
         return name, _format(name, header.number("I")), shape, header.number("Q")
 
 # %% ../../nbs/06_formats/03_gguf.ipynb #596eae54
+def _value_type(key: str, value: Any) -> Any:
+    from gguf import GGUFValueType
+
+    if (type(value) is int and not 0 <= value < 2**32) or (type(value) is float and abs(value) > 3e38):
+        raise InputError(
+            f"GGUF cannot hold {key} = {brief(value)} in 32 bits. Mend the config that gives it."
+        )
+    return GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+
+
 def save_gguf(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Promise]) -> None:
     "Write a file. `metadata` must hold `general.architecture`."
     import gguf
@@ -138,11 +148,7 @@ def save_gguf(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Pro
     settings = dict(metadata)
     writer = gguf.GGUFWriter(path, settings.pop("general.architecture"))
     for key, value in settings.items():
-        writer.add_key_value(
-            key,
-            value,
-            gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value),
-        )
+        writer.add_key_value(key, value, _value_type(key, value))
     for name, (format, shape, _) in tensors.items():
         size, kind = math.prod(layout(format, shape)), gguf.GGMLQuantizationType(GGML_TYPES[format])
         writer.add_tensor_info(name, shape, np.dtype(np.float32), size, kind)
