@@ -37,9 +37,7 @@ def forget_peak_memory() -> None:
 
 # %% ../../nbs/00_base/05_memory.ipynb #0197c8df
 def _trace_arrays() -> None:
-    allocators = [
-        (ctypes.c_void_p * 5)() for _ in range(3)
-    ]  # a PyMemAllocatorEx for each of the three domains
+    allocators = [(ctypes.c_void_p * 5)() for _ in range(3)]  # a PyMemAllocatorEx for each domain
     for domain, allocator in enumerate(allocators):
         ctypes.pythonapi.PyMem_GetAllocator(domain, allocator)
     tracemalloc.start()
@@ -62,7 +60,9 @@ class AllocationWatch:
             return None
         now, peak = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-        self.on, self._kept, self._peak = False, self._kept + now, max(self._peak, self._kept + peak)
+        self.on = False
+        self._peak = max(self._peak, self._kept + peak)
+        self._kept += now
         return self._peak
 
 
@@ -73,7 +73,8 @@ watch = AllocationWatch()
 def compiling() -> Iterator[None]:
     "A block in which a kernel is compiled or loaded. Neither its time nor its memory is held against the step."
     watching, tracer = watch.stop() is not None, active()
-    before, began = tracer.compile_seconds if tracer else 0.0, time.perf_counter()
+    before = tracer.compile_seconds if tracer else 0.0
+    began = time.perf_counter()
     try:
         with span("compile", "compile"):
             yield

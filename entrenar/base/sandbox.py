@@ -80,10 +80,8 @@ def _pay_first(name: str, subject: Any, arguments: Iterable[Any]) -> None:
     size, factors = _size(subject), [1, *map(_reach, arguments)]
     if name in _FORMATTING:  # each field may be as wide as a number in the format says
         text = str(subject)
-        size, factors = (
-            text.count("%") + text.count("{"),
-            [*factors, *map(int, re.findall(r"\d{1,18}", text))],
-        )
+        size = text.count("%") + text.count("{")
+        factors = [*factors, *map(int, re.findall(r"\d{1,18}", text))]
     _allowance.get().spend(size * max(factors))
 
 
@@ -145,9 +143,8 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         self.globals |= {"namespace": _Namespace, "lipsum": None}
         tree.set_environment(self)
         template = self.from_string(tree)
-        template.globals = dict(
-            template.globals
-        )  # each render copies them, which is slow for Jinja's chain of maps
+        # Each render copies these, which is slow for Jinja's chain of maps.
+        template.globals = dict(template.globals)
 
         def render(variables: Mapping[str, Any]) -> str:
             token = _allowance.set(_Allowance())
@@ -175,7 +172,8 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
 
     def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
         _allowance.get().check_time()
-        method, given = getattr(function, "__wrapped__", function), _listed(arguments)
+        method = getattr(function, "__wrapped__", function)
+        given = _listed(arguments)
         if isinstance(name := getattr(method, "__name__", None), str) and name in _MULTIPLYING:
             subject = given[0] if name == "strftime" else method.__self__
             _pay_first(name, subject, [*given, *(value for key, value in options.items() if key[0] != "_")])

@@ -51,7 +51,8 @@ def covered(spans: Iterable[tuple[Any, ...]], *kinds: str) -> int:
     "The nanoseconds that lie within at least one span of these kinds."
     total, reached = 0, 0
     for start, end in sorted(span[2:4] for span in spans if span[1] in kinds):
-        total, reached = total + max(0, end - max(start, reached)), max(reached, end)
+        total += max(0, end - max(start, reached))
+        reached = max(reached, end)
     return total
 
 
@@ -84,7 +85,8 @@ class Tracer:
     "The spans of one process. `save` is called with it now and then, so that a killed run leaves a trace."
 
     def __init__(self, folder: Path, process: str, clock: Clock) -> None:
-        self.folder, self.process, self.clock, self.totals = folder, process, clock, Totals()
+        self.folder, self.process, self.clock = folder, process, clock
+        self.totals = Totals()
         self.save: Callable[[Tracer], None] | None = None
         self.origin, self.unix_ns = perf_counter_ns(), time.time_ns()
         self.sample: list[tuple[int, list[Raw]]] = []
@@ -118,11 +120,9 @@ class Tracer:
         totals, (_, _, start, end, _) = self.totals, spans[-1]
         totals.steps += 1
         if end - start > totals.critical_path_ns and (path := critical_path(spans)) > totals.critical_path_ns:
-            totals.slowest_step, totals.critical_path_ns, self.extremes["slowest"] = (
-                number,
-                path,
-                (number, spans),
-            )
+            totals.slowest_step = number
+            totals.critical_path_ns = path
+            self.extremes["slowest"] = (number, spans)
         if count > totals.most_spans:
             totals.busiest_step, totals.most_spans, self.extremes["busiest"] = number, count, (number, spans)
         if self.sampled:
@@ -140,10 +140,8 @@ class Tracer:
             if len(totals.opened) < OTHERS_KEPT and name not in totals.opened:
                 totals.opened.append(name)
         elif name != self._last_written:
-            self._last_written, totals.written_crc = (
-                name,
-                zlib.crc32(ascii(name).encode(), totals.written_crc),
-            )
+            self._last_written = name
+            totals.written_crc = zlib.crc32(ascii(name).encode(), totals.written_crc)
             totals.written += [name][: OTHERS_KEPT - len(totals.written)]
 
     def save_if_due(self) -> None:
@@ -152,7 +150,8 @@ class Tracer:
             with using(None):
                 self.save(self)
             now = perf_counter_ns()
-            self.eager, self._due = max(0, self.eager - 1), now + max(10**10, 500 * (now - self.mark))
+            self.eager = max(0, self.eager - 1)
+            self._due = now + max(10**10, 500 * (now - self.mark))
 
 # %% ../../nbs/00_base/03_spans.ipynb #d00fe5cb
 _active: ContextVar[Tracer | None] = ContextVar("tracer", default=None)
@@ -211,7 +210,8 @@ class step:
         self.tracer = tracer = tracer if tracer and tracer.in_step is None else None
         if tracer:
             tracer.in_step, tracer.sampled = [], tracer.totals.steps % tracer.stride == 0
-            self.before, self.start = next(node_numbers) + 1 + tracer.files, perf_counter_ns()
+            self.before = next(node_numbers) + 1 + tracer.files
+            self.start = perf_counter_ns()
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if tracer := self.tracer:

@@ -132,7 +132,8 @@ def write_trace(folder: Path, trace: Trace, compress_above: float | None = None,
     about = {name: value for name, value in vars(trace).items() if name != "spans"} | {
         "totals": asdict(trace.totals)
     }
-    label, name = _label(trace.process, 1), re.sub(r"[^\w-]", "-", trace.process)[:100]
+    label = _label(trace.process, 1)
+    name = re.sub(r"[^\w-]", "-", trace.process)[:100]
     text = _text([label, *(_event([span]) for span in trace.spans)], **about)
     if compress_above is not None and len(text) > compress_above:
         text = _text([label, *map(_event, _runs(trace.spans))], **about, compression="rle")
@@ -161,12 +162,11 @@ def tracing(
 ) -> Iterator[Tracer]:  # fmt: skip
     "Trace a block into `folder`. The clock starts from the environment's `variable`, and reaches new programs through it."
     variable, outer = variable if clocked else None, active()
-    before, tracer = os.environ.get(variable or ""), Tracer(Path(folder).resolve(), process, Clock(variable))
-    tracer.save, tracer.clocked, tracer.across_fork = (
-        partial(_save, compress_above=compress_above),
-        clocked,
-        across_fork,
-    )
+    before = os.environ.get(variable or "")
+    tracer = Tracer(Path(folder).resolve(), process, Clock(variable))
+    tracer.save = partial(_save, compress_above=compress_above)
+    tracer.clocked = clocked
+    tracer.across_fork = across_fork
     tracer.clock.tick(outer.clock.value if outer else 0)
     try:
         with using(tracer):

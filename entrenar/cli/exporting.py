@@ -34,10 +34,8 @@ def _rows_to_check_on(model: Any, file: Path | None, *sources: str | None) -> To
     ]
     if not (path := file or next(iter(own), None)):
         return None
-    rows, length = (
-        read_rows(path, None if file else data.format),
-        min(data.max_length or 1024, model.max_length),
-    )
+    rows = read_rows(path, None if file else data.format)
+    length = min(data.max_length or 1024, model.max_length)
     columns = data.model_dump(include={"input_column", "output_column"})
     return TokenDataset(
         itertools.islice(rows, 64), model.tokenizer, max_length=length, vocab_size=model.vocab_size, **columns

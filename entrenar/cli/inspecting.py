@@ -38,10 +38,8 @@ from ..training import Checkpoints
 # %% ../../nbs/19_cli/02_inspecting.ipynb #35dca37f
 def _tensors(tensors: Mapping[str, Any]) -> dict[str, str]:
     claims = [promise(tensor) for tensor in tensors.values()]
-    formats, count = (
-        Counter(claim.format for claim in claims),
-        sum(math.prod(claim.shape) for claim in claims),
-    )
+    formats = Counter(claim.format for claim in claims)
+    count = sum(math.prod(claim.shape) for claim in claims)
     size = sum(t.data.size if isinstance(t, Stored) else t.nbytes for t in tensors.values())
     return {
         "parameters": f"{count:,}",
@@ -57,10 +55,8 @@ def _tokenizer(tokenizer: Tokenizer) -> dict[str, str]:
 
 def _gguf(path: Path) -> dict[str, Any]:
     file = Gguf(path)
-    architecture, is_adapter = (
-        file.metadata.get("general.architecture"),
-        file.metadata.get("general.type") == "adapter",
-    )
+    architecture = file.metadata.get("general.architecture")
+    is_adapter = file.metadata.get("general.type") == "adapter"
     found = {"kind": "GGUF adapter" if is_adapter else "GGUF model", "architecture": architecture} | _tensors(
         file.tensors
     )

@@ -28,7 +28,8 @@ from ..models.predictor import Predictor
 
 # %% ../../nbs/19_cli/00_scoring.ipynb #65886b38
 def _reading_of(*sources: str | None) -> dict[str, Any]:
-    path, keys = manifest_behind(*sources), {"max_length", "input_column", "output_column"}
+    path = manifest_behind(*sources)
+    keys = {"max_length", "input_column", "output_column"}
     return load_manifest(path).data.model_dump(include=keys, exclude_none=True) if path else {}
 
 

@@ -95,7 +95,8 @@ class TokenBatch:
     def whole(cls, texts: Sequence[Any], labels: Array, rows: Array) -> "TokenBatch":
         "Pack rows of ids that have one label each, which goes with the first token."
         lengths = list(map(len, texts))
-        offsets, positions = np.cumsum([0, *lengths]), np.concatenate(list(map(np.arange, lengths)))
+        offsets = np.cumsum([0, *lengths])
+        positions = np.concatenate(list(map(np.arange, lengths)))
         return cls(
             np.concatenate(texts),
             offsets,

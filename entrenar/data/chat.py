@@ -67,7 +67,9 @@ class ChatTemplate:
     "A chat template. `special` names tokens that it may use, and `markers` lists all that could close a turn."
 
     def __init__(self, source: str, special: Mapping[str, str], markers: Iterable[str]) -> None:
-        self.source, self._special, self._template = source, special, _compile(source)
+        self.source = source
+        self._special = special
+        self._template = _compile(source)
         self.now = datetime.now()  # some templates print the date; a resumed run sets it back
         choices = "|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)"
         self._closer = re.compile(rf"\s*({choices})")
@@ -106,7 +108,8 @@ class ChatTemplate:
                 raise InputError(
                     f"the chat template leaves out turn {i + 1}, so it cannot be trained on. Remove it."
                 )
-            start, shared = _shared(text, before), _shared(text[::-1], after[::-1])
+            start = _shared(text, before)
+            shared = _shared(text[::-1], after[::-1])
             if i and text.startswith(prompt := self.render(messages[:i], True, tools)):
                 start = min(start, len(prompt))
             closing = (

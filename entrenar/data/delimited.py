@@ -32,7 +32,8 @@ def limited_lines(file: TextIO, path: Path) -> Iterator[str]:
 # %% ../../nbs/08_data/02_delimited.ipynb #22a584c2
 def _cells(lines: Iterable[str], separator: str, strict: bool = False) -> Iterator[tuple[int, list[str]]]:
     "Each row that is not blank, with the line that it starts on."
-    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict), 1
+    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+    line = 1
     for cells in reader:
         if any(cell.strip() for cell in cells):
             yield line, cells

@@ -47,10 +47,14 @@ _BETWEEN, _BLOCK = re.compile(r"[\s,\[\]\ufeff\x1a]*"), 1 << 20
 
 
 def _json_rows(file: TextIO, path: Path) -> Iterator[Row]:
-    decode, text, at, line, depth, ended = json.JSONDecoder().raw_decode, "", 0, 1, 0, False
+    decode = json.JSONDecoder().raw_decode
+    text, ended = "", False
+    at, line, depth = 0, 1, 0
     while True:
         gap = _BETWEEN.match(text, at)[0]  # type: ignore[index]
-        at, line, depth = at + len(gap), line + gap.count("\n"), depth + gap.count("[") - gap.count("]")
+        at += len(gap)
+        line += gap.count("\n")
+        depth += gap.count("[") - gap.count("]")
         if not ended and len(text) - at <= LARGEST_ROW:
             more = file.read(LARGEST_ROW + _BLOCK)
             text, at, ended = text[at:] + more, 0, not more

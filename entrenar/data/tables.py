@@ -63,7 +63,8 @@ class Table:
 def guess_type(cells: list[Any]) -> str:
     "The type that a column seems to have."
     present = [cell for cell in cells if clean(cell)]
-    distinct, sample = {clean(cell).lower() for cell in present}, present[:: 1 + len(present) // 2000]
+    distinct = {clean(cell).lower() for cell in present}
+    sample = present[:: 1 + len(present) // 2000]
     if not present:
         return "ignore"
     mark = decimal_mark(sample)

@@ -23,7 +23,9 @@ class TextDataset:
     "Rows of token ids, and a label for each."
 
     def __init__(self, ids: Sequence[Array], labels: Array) -> None:
-        self.ids, self.labels, self._lengths = ids, labels, np.array(list(map(len, ids)))
+        self.ids = ids
+        self.labels = labels
+        self._lengths = np.array(list(map(len, ids)))
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -28,11 +28,9 @@ class Rules(NamedTuple):
 _SHORT = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LLAMA3 = _SHORT + r"|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_LEAD, _UPPER, _LOWER = (
-    r"[^\r\n\p{L}\p{N}]?",
-    r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]",
-    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]",
-)
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _TEKKEN = (
     f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
     + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -72,7 +70,8 @@ _HARMLESS = (None, {"type": "NFC"}, {"type": "Sequence", "normalizers": []})
 
 def _algorithm(tokenizer: Tokenizer, tokens: list[str]) -> dict[str, Any]:
     spec = json.loads(tokenizer.backend.to_str())
-    model, patterns = spec["model"], tuple(_patterns(spec["pre_tokenizer"] or {}))
+    model = spec["model"]
+    patterns = tuple(_patterns(spec["pre_tokenizer"] or {}))
     if model["type"] == "BPE" and model["byte_fallback"]:
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
         spaced = tokenizer.backend.encode("a", add_special_tokens=False).tokens[0].startswith(("▁", "<0xE2>"))
@@ -84,9 +83,8 @@ def _algorithm(tokenizer: Tokenizer, tokens: list[str]) -> dict[str, Any]:
             f"This tokenizer's rules ({model['type']}, cut by {brief(patterns)}) match none that we know in llama.cpp, "
             "which would give other ids. Export a folder instead."
         )
-    merges = [" ".join(pair) for pair in model["merges"]] or [
-        "\0 \0"
-    ]  # llama.cpp wants one, and this never applies
+    # llama.cpp wants at least one merge, so a tokenizer with none gets one that never applies.
+    merges = [" ".join(pair) for pair in model["merges"]] or ["\0 \0"]
     return {"model": "gpt2", "pre": names[0], "merges": merges}
 
 

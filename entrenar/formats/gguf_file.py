@@ -113,7 +113,8 @@ class Gguf:
             raise ValueError(alignment)
         self.tensors: dict[str, Stored] = {}
         for name, format, shape, offset in claims:
-            start, size = header.at + -header.at % alignment + offset, math.prod(layout(format, shape))
+            start = header.at + -header.at % alignment + offset
+            size = math.prod(layout(format, shape))
             if start + size > len(header.data):
                 raise EOFError
             if name in self.tensors or not size:
@@ -150,7 +151,8 @@ def save_gguf(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Pro
     for key, value in settings.items():
         writer.add_key_value(key, value, _value_type(key, value))
     for name, (format, shape, _) in tensors.items():
-        size, kind = math.prod(layout(format, shape)), gguf.GGMLQuantizationType(GGML_TYPES[format])
+        size = math.prod(layout(format, shape))
+        kind = gguf.GGMLQuantizationType(GGML_TYPES[format])
         writer.add_tensor_info(name, shape, np.dtype(np.float32), size, kind)
     try:
         writer.write_header_to_file()

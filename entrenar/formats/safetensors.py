@@ -103,9 +103,8 @@ class Promise(NamedTuple):
 
     format: str
     shape: tuple[int, ...]
-    make: Callable[
-        [], Any
-    ]  # an array or a Stored; for `save_safetensors`, also an iterator of a few rows at a time
+    # It gives an array or a Stored. For `save_safetensors`, it may also give an iterator of a few rows at a time.
+    make: Callable[[], Any]
 
 
 def promise(tensor: Array | Stored | Promise) -> Promise:
@@ -132,9 +131,8 @@ def _bytes(name: str, promised: Promise) -> Iterator[memoryview]:
 def save_safetensors(path: PathLike, tensors: Mapping[str, Array | Stored | Promise]) -> None:
     "Write tensors to a file, atomically."
     promises = {name: promise(tensor) for name, tensor in tensors.items()}
-    order = sorted(
-        promises, key=lambda name: -byte_count(promises[name].format, ())
-    )  # widest first keeps all aligned
+    # With the widest types first, every tensor is aligned.
+    order = sorted(promises, key=lambda name: -byte_count(promises[name].format, ()))
     codes, end = {format: code for code, format in _FORMATS.items()}, 0
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}  # transformers looks for this
     for name in order:

@@ -29,7 +29,8 @@ def text_and_target(table: Table, text: str | None, target: str | None) -> tuple
             return column_named(given, table.columns, table.name)
         return next(filter(None, (find_name(name, table.columns) for name in usual)), None)
 
-    text, target = find(text, "text", "sentence"), find(target, "label", "target")
+    text = find(text, "text", "sentence")
+    target = find(target, "label", "target")
     if len(others := [name for name in table.columns if name not in (text, target)]) == 1:
         text, target = text or others[0], target or others[0]
     if not text or not target or text == target:
@@ -57,16 +58,15 @@ class EncoderSubject(TableSubject):
     def _describe(self, table: Table) -> None:
         data, model = self.m.data, self.m.model
         data.input_column, self.target = text_and_target(table, data.input_column, data.output_column)
-        data.output_column, model.task = self.target, model.task or task_of(table, self.target)
+        data.output_column = self.target
+        model.task = model.task or task_of(table, self.target)
         refuse_misfits(self.m, "encoder")
         say(f"Predicting {brief(self.target)} from {brief(data.input_column)}, by {model.task}.")
 
     def build(self, rows: Array) -> tuple[Any, Any]:
         "A fresh model with a head for the target, and every row as tokens."
-        model, target = (
-            load_model(str(self.m.model.source)),
-            fit_target(self.tables, rows, self.target, str(self.m.model.task)),
-        )
+        model = load_model(str(self.m.model.source))
+        target = fit_target(self.tables, rows, self.target, str(self.m.model.task))
         if start := self.m.lora and self.m.lora.init_from:
             model.make_room_for(Path(result_in(str(start), ("adapter",))))
         if not _suits(model, target):
@@ -78,10 +78,8 @@ class EncoderSubject(TableSubject):
                 say("The model's head predicts other things than these rows have, so it gets a new one.")
             model.with_head(target.vocabulary).units = target.mean, target.scale
         columns = self.m.data.model_dump(include={"input_column", "output_column", "max_length"})
-        model.config["entrenar"], model.tokenizer = (
-            {"format_version": 1, "target_scale": target.scale} | columns,
-            self.tokenizer,
-        )
+        model.config["entrenar"] = {"format_version": 1, "target_scale": target.scale} | columns
+        model.tokenizer = self.tokenizer
         return model, model.features.dataset(self.tables)
 
     def ready(self, model: Any, rows: Array) -> None:

@@ -22,9 +22,8 @@ def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("Input should be a number")
     with suppress(ValueError):
-        return (
-            value if not isinstance(value, str) else int(value) if value.strip().isdecimal() else float(value)
-        )
+        if isinstance(value, str):
+            return int(value) if value.strip().isdecimal() else float(value)
     return value
 
 

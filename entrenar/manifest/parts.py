@@ -110,7 +110,8 @@ def matching(model: nn.Module, patterns: Sequence[str], key: str) -> dict[Parame
 
 def build_optimizer(model: nn.Module, settings: Optimizer) -> optim.Optimizer:
     "An optimizer for the parameters that train. Those in no group come first, and theirs is the rate that is logged."
-    rest, groups = dict.fromkeys(p for p in model.parameters() if p.requires_grad), []
+    rest = dict.fromkeys(p for p in model.parameters() if p.requires_grad)
+    groups = []
     if not rest:
         raise InputError("model.freeze: nothing is left to train. Freeze less.")
     for i, group in enumerate(settings.param_groups):

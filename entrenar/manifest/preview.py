@@ -61,7 +61,8 @@ def preview(manifest: Source, overrides: Sequence[str] = ()) -> str:
     seconds, memory = _measure(trainer, job.rows["train"])
     steps = length.get("max_steps") or round(length["duration"] / seconds)
     fits = 1 + len(folds) - bool(folds and job.m.training.epochs)  # each fold's epoch is shorter by one fold
-    trained, total = sum(size for size, trains in sizes if trains), sum(size for size, _ in sizes)
+    trained = sum(size for size, trains in sizes if trains)
+    total = sum(size for size, _ in sizes)
     cached = bool(job.m.distillation and job.m.distillation.top_k)
     return "\n".join([
         _example(job, trainer),

@@ -35,11 +35,11 @@ def format_for(settings: Quantize) -> str:
 # %% ../../nbs/18_manifest/12_quantizing.ipynb #66e12808
 def _roundings(settings: Quantize, trainer: Trainer, rows: Array | None) -> dict[str, Rounding]:
     "A rounding for each weight that the section covers, calibrated on some of `rows` if they are given."
-    model, loader, calibration = trainer.model, trainer.loader, settings.calibration or Calibration(samples=0)
-    excluded, percentile = (
-        matching(model, settings.exclude, "quantize.exclude"),
-        calibration.percentile or PERCENTILE,
-    )
+    model = trainer.model
+    loader = trainer.loader
+    calibration = settings.calibration or Calibration(samples=0)
+    excluded = matching(model, settings.exclude, "quantize.exclude")
+    percentile = calibration.percentile or PERCENTILE
     method = (settings.qat and settings.qat.observer) or calibration.method
     names = [f"{path}.weight" for path, layer in inner_layers(model).items() if layer.weight not in excluded]
     if not names:

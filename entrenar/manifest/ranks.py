@@ -133,5 +133,6 @@ def start_ranks(
         given: Any = os.fspath(manifest)
     else:
         whole = load_manifest(manifest.given() if isinstance(manifest, Manifest) else manifest, overrides)
-        given, overrides = whole.model_dump(mode="json", exclude_unset=True, exclude_none=True), ()
+        given = whole.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+        overrides = ()
     launch(size, "entrenar:train", given, list(overrides), **flags)

@@ -205,7 +205,8 @@ def _model_place(text: str, path: str) -> str:
 
 def anchored(manifest: Manifest, source: PathLike | Mapping[str, Any] | Manifest) -> Manifest:
     "A copy with absolute paths, and with `output.dir` filled in."
-    m, file = manifest.model_copy(deep=True), Path(source) if isinstance(source, PathLike) else Path("run")
+    m = manifest.model_copy(deep=True)
+    file = Path(source) if isinstance(source, PathLike) else Path("run")
     m.output.dir = m.output.dir or "runs/" + (
         re.sub(r"[^\w.-]+", "-", m.name or "").strip(".-")[:100] or file.stem
     )

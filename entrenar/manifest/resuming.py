@@ -75,7 +75,8 @@ def start_of(run: Run) -> datetime.datetime:
 def batch_size_of(run: Run, m: Manifest) -> int:
     "The run's rows in a batch, over all processes. They stay the same when the number of processes changes."
     then = load_manifest(run.path / "manifest.yaml")
-    total, size = run.summary.get("total_batch_size") or total_batch_size(then), m.data.loader.batch_size
+    total = run.summary.get("total_batch_size") or total_batch_size(then)
+    size = m.data.loader.batch_size
     if total != total_batch_size(m):
         if size != then.data.loader.batch_size:
             raise InputError(

@@ -13,6 +13,7 @@ from typing import Any
 
 from .fields import Section
 from .schema import VARIANTS, Manifest
+from .sections.inputs import Split
 
 # %% ../../nbs/18_manifest/07_rules.ipynb #db845170
 Faults = Iterator[tuple[str, str]]
@@ -150,17 +151,15 @@ def _data(m: Manifest) -> Faults:
 
 def split_shares(m: Manifest) -> tuple[float, float, float]:
     "The shares of `data.source` for training, validation and test."
-    train, val, test = (
-        (m.data.split.train, m.data.split.val, m.data.split.test) if m.data.split else (None, None, 0.0)
-    )
+    split = m.data.split or Split()
+    train, val, test = split.train, split.val, split.test
     if val is None:
-        val = (
-            0.0
-            if m.data.val or (test and train is None)
-            else 0.1
-            if train is None
-            else max(0, round(1 - train - test, 9))
-        )
+        if m.data.val:
+            val = 0.0
+        elif train is None:
+            val = 0.0 if test else 0.1
+        else:
+            val = max(0, round(1 - train - test, 9))
     return max(0, round(1 - val - test, 9)) if train is None else train, val, test
 
 # %% ../../nbs/18_manifest/07_rules.ipynb #261b4c59
@@ -282,11 +281,6 @@ def _training(m: Manifest) -> Faults:
             t.deterministic and t.duration,
             "training.deterministic",
             "cannot go with duration, which depends on timing. Use max_steps.",
-        ),
-        (
-            t.distributed and t.distributed.world_size != 1 and m.model.device.startswith("cuda"),
-            "training.distributed",
-            f"works on CPUs only, and cannot go with model.device: {m.model.device}. Keep one.",
         ),
         (
             t.curriculum and t.validation.cross_validation,

@@ -123,7 +123,8 @@ def _check_inputs_survive(m: Manifest, source: Source, replaced: Sequence[Path])
 
 def _check_folder(m: Manifest, source: Source, resume: bool, force: bool) -> None:
     folder = Path(str(m.output.dir))
-    ours, started = [path.resolve() for path in outputs_in(folder)], holds_run(folder)
+    ours = [path.resolve() for path in outputs_in(folder)]
+    started = holds_run(folder)
     if resume and force:
         raise InputError("--resume continues a run and --force starts it over. Pass one.")
     if resume and (started or ours in ([], [(folder / "manifest.yaml").resolve()])):

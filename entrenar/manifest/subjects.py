@@ -33,7 +33,9 @@ from ..quant.layers import inner_layers, quantize_model
 
 # %% ../../nbs/18_manifest/09_subjects.ipynb #f1c6acd9
 def _continue_adapter(model: Any, settings: Lora) -> None:
-    paths, outer, given = linear_paths(model), outer_paths(model), settings.given()
+    paths = linear_paths(model)
+    outer = outer_paths(model)
+    given = settings.given()
     add_adapter(model, str(settings.init_from))
     layers, whole = lora_layers(model), saved_modules(model)
     first = next(iter(layers.values()))
