@@ -8,6 +8,7 @@ import pytest
 import tokenizers
 
 import entrenar as en
+from entrenar.data.batches import TokenBatch
 from entrenar.models.loading import ARCHITECTURES
 from families import ENCODERS
 from support import WORDS, tiny_tokenizer
@@ -150,3 +151,16 @@ def test_a_classifier_learns_from_its_teacher_alone(settings, frame, tmp_path, m
 def test_what_does_not_suit_an_encoder(setting, message, frame):
     with pytest.raises(en.InputError, match=message):
         train(setting)
+
+
+def test_a_new_head_forgets_the_old_ones_units():
+    config = ENCODERS["bert"] | {"entrenar": {"target_scale": 50.0}}
+    model = ARCHITECTURES["bert"](config).with_head([0, 1]).eval()
+    model.tokenizer = tiny_tokenizer(None)
+    loss, _ = model.loss(TokenBatch.whole([[1, 2, 3]], np.array([1]), np.arange(1)))
+    assert loss.item() == pytest.approx(np.log(2), abs=0.1)
+    for classes in ["only"], ["a", "b", "a"]:
+        with pytest.raises(en.InputError, match="two or more different"):
+            model.with_head(classes)
+    with pytest.raises(en.InputError, match="list of dictionaries"):
+        model.predict(["a bare text"])

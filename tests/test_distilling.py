@@ -107,3 +107,23 @@ def test_a_table_model_can_teach(tmp_path):
         manifest, ["distillation={teacher: large, alpha: 1, layers: true}", "model.architecture.layers=20"]
     )
     assert en.load_model(run).predict([{"x": -0.7}, {"x": 0.7}]) == ["a", "b"]
+
+
+def test_a_teacher_may_serve_at_two_temperatures():
+    student, shared = tiny_model(), distill.Teacher(tiny_model(1))
+    batch = en.data.TokenDataset(chats(2), student.tokenizer).batch(np.arange(2))
+    first = distill.Distiller(student, shared, temperature=1.0)
+    before = first.loss(batch)[0].item()
+    distill.Distiller(student, shared, temperature=4.0)
+    assert first.loss(batch)[0].item() == before
+
+
+def test_a_bare_model_is_cached_and_knows_only_its_own_rows():
+    student = tiny_model()
+    own, other = (en.data.TokenDataset([{"input_ids": ids}], None) for ids in ([1, 2, 3, 4], [1, 2]))
+    distiller = distill.Distiller(student, distill.cached(tiny_model(1), student, own, top_k=3))
+    assert distiller.loss(own.batch(np.arange(1)))[1] == 3
+    with pytest.raises(InputError, match="cached on other rows"):
+        distiller.loss(other.batch(np.arange(1)))
+    with pytest.raises(InputError, match="both be language models"):
+        distill.Distiller(student, en.nn.Linear(2, 2))

@@ -8,13 +8,15 @@ import pytest
 import entrenar as en
 from entrenar import InputError, Tensor, lora, nn
 from entrenar.autograd.random import keyed
-from entrenar.lora.adapt import lora_layers, wrap
+from entrenar.formats import load_safetensors, save_safetensors
+from entrenar.lora.adapt import lora_layers, saved_modules, wrap
 from entrenar.lora.layer import LoraEmbedding, LoraLinear
 from entrenar.lora.peft import AdapterConfig
 from support import assert_close, disturb, tiny_model
 
 IDS = [[5, 260, 7, 281, 99]]
 Q, UP = "model.layers.0.self_attn.q_proj", "model.layers.1.mlp.up_proj"
+Q1 = "model.layers.1.self_attn.q_proj"
 
 
 def trained(layer):
@@ -172,3 +174,90 @@ def test_an_adapter_remembers_how_its_base_was_quantized(tmp_path):
     lora.save(lora.apply(en.quant.quantize_model(tiny_model(), "int8", ["mlp"])), tmp_path / "adapter")
     noted = json.loads((tmp_path / "adapter/base_quantization.json").read_text())
     assert noted == {"format_version": 1, "type": "int8_g32", "exclude": ["mlp"]}
+
+
+def test_one_module_may_be_named_without_a_list():
+    model = lora.apply(en.quant.quantize_model(tiny_model(), "int8", "mlp"), modules_to_save="lm_head")
+    assert saved_modules(model) == ["lm_head"] and model.quantized_as["exclude"] == ["mlp"]
+
+
+@pytest.mark.parametrize(
+    "options, picked",
+    [
+        (
+            {"target_modules": "q_proj", "target_modules_pattern": r".*1\.mlp\.up_proj", "layers": [1]},
+            [Q1, UP],
+        ),
+        ({"target_modules_pattern": r".*0\.self_attn\.q_proj"}, [Q]),
+        ({"target_modules": ["q_proj", "lm_head"], "layers": [1]}, [Q1, "lm_head"]),
+        ({"target_modules": "q_proj", "modules_to_save": ["layers.0"]}, [Q1]),
+    ],
+)
+def test_what_is_picked(options, picked):
+    assert list(lora_layers(lora.apply(tiny_model(), **options))) == picked
+
+
+def test_all_linear_spares_the_head_and_a_layer_must_exist():
+    assert len(lora_layers(lora.apply(tiny_model()))) == 2 * 7
+    with pytest.raises(InputError, match="Layer 2 has none"):
+        lora.apply(tiny_model(), layers=[1, 2])
+    with pytest.raises(InputError, match="No module is named 'head'"):
+        lora.apply(tiny_model(), modules_to_save=["head"])
+
+
+def test_a_tied_head_that_trains_leaves_the_embedding_alone():
+    model = lora.apply(tiny_model(), modules_to_save=["lm_head"])
+    model.lm_head.weight.data += 1
+    table = model.model.embed_tokens.weight
+    assert not table.requires_grad and np.array_equal(table.data, tiny_model().model.embed_tokens.weight.data)
+
+
+def edited_adapter(folder, config=(), tensors=(), **options):
+    """A saved adapter with some options and tensors replaced. A tensor of None is removed."""
+    lora.save(disturb(lora.apply(tiny_model(), 2, **{"target_modules": "q_proj"} | options)), folder)
+    path = folder / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | dict(config)))
+    saved = load_safetensors(folder / "adapter_model.safetensors")
+    saved |= {f"base_model.model.{name}": value for name, value in dict(tensors).items()}
+    save_safetensors(folder / "adapter_model.safetensors", {n: t for n, t in saved.items() if t is not None})
+    return folder
+
+
+@pytest.mark.parametrize(
+    "config, tensors, message",
+    [
+        ({"bias": "all"}, {}, "bias = 'all' is not supported"),
+        ({"init_lora_weights": "pissa"}, {}, "init_lora_weights"),
+        ({"option_of_next_year": True}, {}, "option_of_next_year"),
+        ({"r": 3}, {}, r"has shape \(2, \d+\), not \(3, "),
+        ({"use_dora": True}, {}, "lacks .*lora_magnitude_vector"),
+        ({"layers_to_transform": [1]}, {}, "fits no layer"),
+        ({}, {f"{Q}.lora_B.weight": None}, "lacks .*lora_B"),
+        ({}, {"extra.weight": np.ones(1, np.float32)}, "extra.weight.*fits no layer"),
+    ],
+)
+def test_an_adapter_that_does_not_fit_leaves_the_model_as_it_was(config, tensors, message, tmp_path):
+    model = tiny_model()
+    with pytest.raises(InputError, match=message):
+        lora.load(model, edited_adapter(tmp_path / "adapter", config, tensors))
+    assert not lora_layers(model) and all(p.requires_grad for p in model.parameters())
+
+
+def test_options_that_change_nothing_pass(tmp_path):
+    idle = {"option_of_next_year": None, "inference_mode": True, "init_lora_weights": "gaussian"}
+    plain, other = edited_adapter(tmp_path / "plain"), edited_adapter(tmp_path / "other", idle)
+    assert list(lora_layers(lora.load(tiny_model(), other))) == list(
+        lora_layers(lora.load(tiny_model(), plain))
+    )
+
+
+@pytest.mark.parametrize("merged", [False, True])
+def test_a_head_that_came_with_an_adapter_is_used_and_saved_again(merged, tmp_path):
+    head = 2 * tiny_model().lm_head.weight.data
+    folder = edited_adapter(
+        tmp_path / "theirs", {}, {"lm_head.base_layer.weight": head}, target_modules="lm_head"
+    )
+    model = lora.load(tiny_model(), folder)
+    assert np.array_equal(model.lm_head.weight.data, head)
+    lora.save(lora.merge(model) if merged else model, tmp_path / "ours")
+    assert_close(lora.load(tiny_model(), tmp_path / "ours")(IDS), model(IDS))

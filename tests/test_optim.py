@@ -74,8 +74,22 @@ def test_lamb_follows_the_paper():
         (lambda x: optim.SGD([x], lr=-1), "lr must be"),
         (lambda x: optim.SGD([x], nesterov=True), "momentum"),
         (lambda x: optim.Adam([{"params": [x], "beta": 1}]), "Did you mean 'betas'"),
+        (lambda x: optim.SGD([("name", x)]), "list of parameters"),
+        (lambda x: optim.Adam([x]).load_state_dict(optim.SGD([x]).state_dict()), "same kind"),
+        (lambda x: optim.StepLR(optim.SGD([x]), 0), "step_size must be a number above 0"),
+        (lambda x: optim.ExponentialLR(optim.SGD([x]), -0.9), "gamma must be"),
+        (lambda x: optim.OneCycleLR(optim.SGD([x]), [0.1], 9), "max_lr must be a number"),
+        (lambda x: optim.ReduceLROnPlateau(optim.SGD([x]), "minimum"), "'min' or 'max'"),
     ],
 )
 def test_bad_settings(make, message):
     with pytest.raises(InputError, match=message):
         make(Tensor([1.0], requires_grad=True))
+
+
+def test_a_group_that_is_added_later_follows_the_schedule():
+    optimizer = optim.SGD([Tensor(0.0, requires_grad=True)], lr=1.0)
+    schedule = optim.ExponentialLR(optimizer, 0.5)
+    optimizer.add_param_group({"params": Tensor(0.0, requires_grad=True), "lr": 4.0})
+    schedule.step()
+    assert schedule.get_last_lr() == [0.5, 2]

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import entrenar as en
-from entrenar import RunError, nn, optim
+from entrenar import InputError, RunError, nn, optim
 from entrenar.data import ArrayDataset, Loader, TokenDataset
 from entrenar.training import Alert, Callback, Checkpoints, EarlyStopping, Trainer, Validation
+from entrenar.training.folder import sweep
 from support import assert_close, chats, disturb, tiny_model
 
 
@@ -154,3 +155,98 @@ def test_alerts_warn_once_or_halt(alert, labels, step, capsys):
     assert f"Warning at step {step}" in capsys.readouterr().err and len(history) == len(labels) + 1
     with pytest.raises(RunError, match=f"halted the run at step {step}"):
         regression(np.float32(labels), callbacks=[Alert(**alert, action="halt")]).fit()
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda: regression([1.0], clip_norm=-1.0), "clip_norm must be above 0"),
+        (lambda: regression([1.0], clip_norm=0), "clip_norm must be above 0"),
+        (lambda: regression([1.0], clip_value=math.nan), "clip_value must be above 0"),
+        (lambda: regression([1.0], mixed_precision="bf16"), "bfloat16"),
+        (lambda: regression([1.0], callbacks=[Alert]).fit(), "not a Callback"),
+        (lambda: regression([1.0]).fit(epochs=-1), "at least 0"),
+        (lambda: Checkpoints("saved", keep_last=-1), "keep_last must be at least 1"),
+        (lambda: Checkpoints("saved", save_every=0), "save_every must be at least 1"),
+        (lambda: EarlyStopping(mode="maximize"), "'min' or 'max'"),
+        (lambda: Validation(ArrayDataset([[1.0]], [[1.0]]), ["acuracy"]), "Did you mean 'accuracy'"),
+        (lambda: Validation(ArrayDataset([[1.0]], [[1.0]]), every=0), "every must be at least 1"),
+    ],
+)
+def test_settings_that_make_no_sense_are_refused_at_once(call, message):
+    with pytest.raises(InputError, match=message):
+        call()
+
+
+def test_a_loss_that_sums_is_refused():
+    trainer = regression([1.0])
+    trainer.loss = nn.MSELoss(reduction="sum")
+    with pytest.raises(InputError, match="reduction"):
+        trainer.fit()
+
+
+def test_a_share_of_an_epoch_is_not_rounded_up_by_floating_point():
+    assert len(regression([1.0] * 100).fit(epochs=0.07)) == 7
+
+
+def test_an_objective_is_trained_on_even_beside_a_loss_function():
+    class Doubled(nn.Module):
+        def __init__(self, model):
+            self.model = model
+
+        def forward(self, x):
+            return self.model(x)
+
+        def loss(self, batch):
+            return 2 * nn.MSELoss()(self.model(batch.inputs), batch.labels), 1
+
+    plain, doubled = regression([1.0]), regression([1.0])
+    doubled.objective = Doubled(doubled.model)
+    assert doubled.fit()[0]["loss"] == 2 * plain.fit()[0]["loss"]
+
+
+def test_a_record_from_a_callback_gets_its_step():
+    class Noting(Callback):
+        def on_step(self, trainer, record):
+            trainer.log({"mood": 1})
+
+    assert regression([1.0], callbacks=[Noting()]).fit()[-1] == {"step": 1, "mood": 1}
+
+
+def test_checkpoints_must_come_after_validation(tmp_path):
+    callbacks = [Checkpoints(tmp_path, save_best=True), Validation(ArrayDataset([[1.0]], [[1.0]]))]
+    with pytest.raises(InputError, match="Put Checkpoints last"):
+        regression([9.0], callbacks=callbacks).fit(epochs=20)
+
+
+def test_a_new_run_leaves_an_earlier_runs_checkpoints_alone(tmp_path):
+    regression([9.0], callbacks=[Checkpoints(tmp_path)]).fit(epochs=3)
+    checkpoints = Checkpoints(tmp_path)
+    trainer = regression([1.0], callbacks=[checkpoints])
+    with pytest.raises(InputError, match="resume"):
+        trainer.fit(epochs=5)
+    assert checkpoints.steps() == [3] and checkpoints.resume(trainer) and len(trainer.fit(epochs=5)) == 2
+
+
+@pytest.mark.parametrize("kind", ["EarlyStopping", "save_best", "ReduceLROnPlateau"])
+@pytest.mark.parametrize("scored", [False, True])
+def test_what_waits_for_scores_says_if_none_came(kind, scored, tmp_path, capsys):
+    class Reporting(Callback):
+        def on_validation(self, trainer, record):
+            trainer.scheduler.step(record["val_loss"])
+
+    waiting = {"EarlyStopping": EarlyStopping(), "save_best": Checkpoints(tmp_path, save_best=True)}
+    validation = [Validation(ArrayDataset([[1.0]], [[1.0]]))] * scored
+    trainer = regression([1.0], callbacks=[*validation, waiting.get(kind, Reporting())])
+    if kind not in waiting:
+        trainer.scheduler = optim.ReduceLROnPlateau(trainer.optimizer)
+    trainer.fit(epochs=2)
+    assert (f"Warning: {kind} had no effect" in capsys.readouterr().err) != scored
+
+
+def test_only_our_own_leftovers_are_swept(tmp_path):
+    kept = [".env.old", ".notes.partial", ".settings.original.old"]
+    for name in *kept, ".adapter.0a1b2c3d.partial", ".summary.json.ffffffff.old":
+        (tmp_path / name).touch()
+    sweep(tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == kept

@@ -6,6 +6,7 @@
 __all__ = ['FORMAT_VERSION', 'BLOCK', 'identity', 'CachedTeacher', 'cached']
 
 # %% ../../nbs/13_distill/02_caching.ipynb #f7061da4
+import copy
 import hashlib
 import itertools
 from dataclasses import dataclass
@@ -35,11 +36,11 @@ def identity(model: Any) -> str:
     "A hash of a model's config, tokenizer and every weight."
     summary = hashlib.sha256(to_json(model.config).encode())
     summary.update(model.tokenizer.backend.to_str().encode() if model.tokenizer else b"")
-    summary.update(
-        repr([getattr(module, "scale", None) for module in model.modules()]).encode()
-    )  # an adapter's
+    adapter_scales = [getattr(module, "scale", None) for module in model.modules()]
+    summary.update(repr(adapter_scales).encode())
     for parameter in model.parameters():
-        summary.update(np.ascontiguousarray((stored := Stored.of(parameter.storage)).data).data)
+        stored = Stored.of(parameter.storage)
+        summary.update(np.ascontiguousarray(stored.data).data)
         stored.let_go()
     return summary.hexdigest()[:16]
 
@@ -103,18 +104,24 @@ class CachedTeacher:
             np.concatenate([values_of(file[f"{row}.{name}"]) for row, file in zip(batch.rows, files)])
             for name in ("log_q", "ids")
         )
+        if len(log_q) != len(batch.labels):
+            raise InputError(
+                "The teacher was cached on other rows than these. Give `cached` the dataset that you train on."
+            )
         return lambda chunk: Opinion(log_q[chunk], ids[chunk])
 
 
 def cached(
-    teacher: Teacher, student: Any, dataset: Dataset, top_k: int, temperature: float = 2.0, *,
+    teacher: Any, student: Any, dataset: Dataset, top_k: int, temperature: float = 2.0, *,
     rows: Array | None = None, folder: PathLike | None = None,
 ) -> CachedTeacher:  # fmt: skip
-    "Run a teacher over `rows` of a dataset, unless that has been done. By default the cache is beside the compiled kernels."
+    "Run a model or a `Teacher` over `rows` of a dataset, unless that has been done. By default the cache is beside the compiled kernels."
     if top_k < 1:
         raise InputError(f"top_k must be at least 1, not {top_k}.")
+    teacher = copy.copy(teacher) if isinstance(teacher, Teacher) else Teacher(teacher)
     teacher.meet(student, temperature)
-    rows, width = np.arange(len(dataset)) if rows is None else np.unique(rows), real_width(student)
+    rows = np.arange(len(dataset)) if rows is None else np.unique(rows)
+    width = real_width(student)
     classes = [] if isinstance(student, CausalLM) else student.features.target.vocabulary
     read = [each.fingerprint() for each in (dataset, teacher.dataset) if each is not None]
     key = [identity(teacher.model), read, digest(rows), classes, width, min(top_k, width), float(temperature)]

@@ -27,12 +27,10 @@ class LayerMatch(nn.Module):
     ) -> None:
         if loss not in ("mse", "cosine"):
             raise InputError(f"Layers are matched by 'mse' or 'cosine', not {loss!r}.")
-        self.pairs, self.loss, self.weight, self.progressive = (
-            sorted(map(tuple, pairs or ())),
-            loss,
-            weight,
-            progressive,
-        )
+        self.pairs = sorted(map(tuple, pairs or ()))
+        self.loss = loss
+        self.weight = weight
+        self.progressive = progressive
 
     def fit_to(self, student: Sequence[int], teacher: Sequence[int]) -> None:
         "Settle the pairs and make the projections, given the width of each model's layers."

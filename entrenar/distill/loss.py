@@ -32,12 +32,15 @@ def soften(logits: Array, temperature: float) -> tuple[Array, Array]:
 
 def _diverge(p: Array, log_p: Array, opinion: Opinion) -> tuple[Any, Array]:
     "The summed divergence, and the teacher's probabilities with the rest shared out as the student would."
-    q = np.exp(log_q := kernels.beside(opinion.log_q, p))
+    log_q = kernels.beside(opinion.log_q, p)
+    q = np.exp(log_q)
     if opinion.ids is None:
         return np.einsum("tv,tv->t", q, log_q - log_p).sum(dtype=np.float64), q
-    kept, whole = (np.arange(len(p))[:, None], opinion.ids), p.copy()
+    kept = (np.arange(len(p))[:, None], opinion.ids)
+    whole = p.copy()
     whole[kept] = 0
-    p_rest, q_rest = np.maximum(whole.sum(1), 1e-30), np.maximum(1 - q.sum(1, dtype=np.float64), 1e-30)
+    p_rest = np.maximum(whole.sum(1), 1e-30)
+    q_rest = np.maximum(1 - q.sum(1, dtype=np.float64), 1e-30)
     q_rest = p_rest if opinion.ids.shape[1] == p.shape[1] else q_rest
     whole *= (q_rest / p_rest).astype(np.float32)[:, None]
     whole[kept] = q
@@ -54,7 +57,8 @@ def distil(
     alpha: float,
 ) -> Any:
     "The summed loss of some logits, given opinions whose weights add up to 1. The logits become its gradient."
-    (p, log_p), loss = soften(logits[:, :width], temperature), 0.0
+    p, log_p = soften(logits[:, :width], temperature)
+    loss = 0.0
     if alpha < 1:
         loss = (1 - alpha) * kernels.cross_entropy(logits, labels).sum(dtype=np.float64)
     logits *= 1 - alpha

@@ -6,6 +6,7 @@
 __all__ = ['Distiller']
 
 # %% ../../nbs/13_distill/04_student.ipynb #5c5698af
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -18,7 +19,6 @@ from .layers import LayerMatch
 from .loss import distil
 from .teachers import Teacher, real_width
 from ..kernels import Array
-from ..models.network import Network
 
 # %% ../../nbs/13_distill/04_student.ipynb #48194285
 class Distiller(nn.Module):
@@ -34,8 +34,9 @@ class Distiller(nn.Module):
         layers: LayerMatch | None = None,
     ) -> None:
         given = teachers if isinstance(teachers, Sequence) else [teachers]
+        # Copies, since a teacher remembers the student and the temperature that it has met.
         self.teachers: list[Teacher | CachedTeacher] = [
-            Teacher(t) if isinstance(t, Network) else t for t in given
+            Teacher(t) if isinstance(t, nn.Module) else copy.copy(t) for t in given
         ]
         if not (
             0 <= alpha <= 1
@@ -48,12 +49,11 @@ class Distiller(nn.Module):
         for teacher in self.teachers:
             teacher.meet(student, temperature)
         self.student, self.temperature, self.alpha, self.layers = student, temperature, alpha, layers
-        self._width, self.done = (
-            real_width(student),
-            0.0,
-        )  # the trainer keeps `done` at the share of the run that is over
+        self._width = real_width(student)
+        self.done = 0.0  # the trainer keeps this at the share of the run that is over
         if layers is not None:
-            if not isinstance(only := self.teachers[0], Teacher) or len(self.teachers) > 1:
+            only = self.teachers[0]
+            if not isinstance(only, Teacher) or len(self.teachers) > 1:
                 raise InputError(
                     "Matching layers needs one teacher that runs beside the student, and no top_k."
                 )

@@ -46,13 +46,14 @@ def _token_columns(teacher: CausalLM, student: CausalLM, name: str) -> slice:
 
 def columns_for(teacher: Any, student: Any) -> slice | Array:
     "Which of the teacher's logits go with each of the student's."
-    name = f"The teacher {teacher.source or ''}".strip()
+    name = f"The teacher {getattr(teacher, 'source', None) or ''}".strip()
     if isinstance(teacher, CausalLM) and isinstance(student, CausalLM):
         return _token_columns(teacher, student, name)
     if not all(isinstance(m, Predictor) and m.features.task == "classification" for m in (teacher, student)):
         raise InputError(f"{name} and the student must both be language models, or both be classifiers.")
     theirs, ours = teacher.features.target, student.features.target
-    if sorted(columns := theirs.codes(ours.vocabulary, numbered=True)) != list(range(theirs.width)):
+    columns = theirs.codes(ours.vocabulary, numbered=True)
+    if sorted(columns) != list(range(theirs.width)):
         raise InputError(
             f"{name} has the classes {brief(theirs.vocabulary)}, and the student {brief(ours.vocabulary)}. Train it on these."
         )
@@ -72,7 +73,8 @@ class Teacher:
 
     def meet(self, student: Any, temperature: float) -> None:
         "Get ready to teach this student, or refuse."
-        self._columns, self._temperature = columns_for(self.model, student), temperature
+        self._columns = columns_for(self.model, student)
+        self._temperature = temperature
 
     def consider(self, batch: Any, states: list[Tensor] | None = None) -> Opinions:
         "A function that gives the opinion on any run of the batch's targets."
@@ -84,7 +86,8 @@ class Teacher:
         def opinion(chunk: slice) -> Opinion:
             with no_grad(), nn.module.evaluating(self.model.head):
                 logits = self.model.head(hidden[chunk]).data[:, self._columns]
-            if glance(~np.isfinite(log_q := soften(logits, self._temperature)[1])):
+            _, log_q = soften(logits, self._temperature)
+            if glance(~np.isfinite(log_q)):
                 raise InputError(
                     f"The teacher {self.model.source} gives logits that are not finite. Fetch it again."
                 )

@@ -46,15 +46,12 @@ def environment(size: int) -> dict[str, str]:
     "The variables for `size` local ranks: their share of the threads, no network, and no trace of another launcher."
     kept = {name: value for name, value in os.environ.items() if not name.startswith(("PMI_", "PMIX_"))}
     threads = str(max(1, kernels.get_num_threads() // size))
-    return (
-        kept
-        | dict.fromkeys(["NUMBA_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], threads)
-        | {
-            "UCX_TLS": "self,sm",
-            "FI_PROVIDER": "shm" if sys.platform == "linux" else kept.get("FI_PROVIDER", ""),
-        }
-        | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
-    )
+    return kept | {
+        **dict.fromkeys(["NUMBA_NUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"], threads),
+        "UCX_TLS": "self,sm",
+        "FI_PROVIDER": "shm" if sys.platform == "linux" else kept.get("FI_PROVIDER", ""),
+        "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+    }
 
 # %% ../../nbs/16_distributed/03_launching.ipynb #4709036e
 def _remove_shared_memory(folder: Path) -> None:
@@ -135,7 +132,8 @@ def launch(size: int, function: str, *arguments: Any, **keywords: Any) -> None:
     program = "import pathlib, sys, entrenar.distributed.launching as m; m.main(pathlib.Path(sys.argv[1]))"
     with tempfile.TemporaryDirectory(prefix="entrenar-") as name:
         call = {"function": function, "arguments": arguments, "keywords": keywords, "caller": os.getpid()}
-        ((folder := Path(name)) / "call.json").write_text(json.dumps(call))
+        folder = Path(name)
+        (folder / "call.json").write_text(json.dumps(call))
         with subprocess.Popen(
             [_launcher(), "-n", str(size), sys.executable, "-P", "-c", program, name], env=environment(size),
             stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace",

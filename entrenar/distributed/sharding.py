@@ -80,6 +80,7 @@ class ShardedGradients(Replicated):
         return flat.reshape(self.world.size, -1)[self.world.rank]
 
     def _task(self, method: Callable[[Bucket, bool], None], bucket: Bucket) -> int:
+        "A number by which to wish for `method(bucket, own)`. `own` says whether the wish was this rank's."
         self._tasks.append(functools.partial(method, bucket))
         return len(self._tasks) - 1
 
@@ -177,11 +178,10 @@ class ShardedWeights(ShardedGradients):
         self._shares[bucket] = bucket.pack(arrays, *self._own(bucket))
         self._gathering[bucket] = self._task(self._gather, bucket)
         for index, parameter in enumerate(bucket.parameters):
-            fetch, described = (
-                functools.partial(self._fetch, bucket, index),
-                (parameter.shape, parameter.dtype),
-            )
-            if isinstance(stored := vars(parameter).pop("storage"), Stored):
+            fetch = functools.partial(self._fetch, bucket, index)
+            described = (parameter.shape, parameter.dtype)
+            stored = vars(parameter).pop("storage")
+            if isinstance(stored, Stored):
                 stored.let_go()
             vars(parameter).update(fetch=fetch, described=described)
             parameter.__class__ = _Sharded
@@ -190,11 +190,8 @@ class ShardedWeights(ShardedGradients):
     def _fetch(self, bucket: Bucket, index: int) -> Array | Stored:
         if bucket not in self._present:
             if layer := self._layers[bucket.parameters[0]]:
-                self._present = {
-                    b: views
-                    for b, views in self._present.items()
-                    if self._layers[b.parameters[0]] in (0, layer)
-                }
+                staying = [b for b in self._present if self._layers[b.parameters[0]] in (0, layer)]
+                self._present = {b: self._present[b] for b in staying}
             self._wish(self._gathering[bucket])
         return self._present[bucket][index]
 

@@ -53,8 +53,10 @@ def is_follower() -> bool:
 # %% ../../nbs/16_distributed/00_world.ipynb #3f915974
 def described(error: BaseException, prefix: str = "") -> list[Any]:
     "An error as JSON."
-    if isinstance(error, KeyboardInterrupt | SystemExit):
-        return ["SystemExit", error.code] if isinstance(error, SystemExit) else ["KeyboardInterrupt", ""]
+    if isinstance(error, SystemExit):
+        return ["SystemExit", error.code]
+    if isinstance(error, KeyboardInterrupt):
+        return ["KeyboardInterrupt", ""]
     if isinstance(error, InputError | FileNotFoundError | PermissionError | NotADirectoryError):
         return ["InputError", f"{prefix}{error}"]
     expected = isinstance(error, RunError | OSError | MemoryError)
@@ -83,19 +85,25 @@ class World:
         return not (self._ended or self._inside)
 
     def _show(self, number: int) -> list[int]:
+        "Hold a meeting, and return every rank's number."
         if not self.is_open:
             raise RunError("The other ranks have stopped.")
-        own, shown = np.array([number, clock_now()], np.int64), np.empty((self.size, 2), np.int64)
+        own = np.array([number, clock_now()], np.int64)
+        shown = np.empty((self.size, 2), np.int64)
         self._inside, began = True, time.perf_counter()
         request = self._ranks.Iallgather(own, shown)
         while not request.Test():
             waited = time.perf_counter() - began
-            time.sleep(min(waited / 50, 0.005)) if waited > 0.001 else os.sched_yield()
+            if waited > 0.001:
+                time.sleep(min(waited / 50, 0.005))
+            else:
+                os.sched_yield()
         self.used["waiting_seconds"] += time.perf_counter() - began
         clock_heard(shown[:, 1].max())
         return shown[:, 0].tolist()
 
     def _hear(self, text: bytes, lengths: list[int]) -> list[bytes]:
+        "Every rank's bytes, once their lengths are known."
         heard = np.empty(sum(lengths), np.uint8)
         self._ranks.Allgatherv(np.frombuffer(text, np.uint8), [heard, lengths])
         return [part.tobytes() for part in np.split(heard, np.cumsum(lengths)[:-1])]
@@ -108,7 +116,8 @@ class World:
     @contextmanager
     def _collective(self, name: str, number: int = 0, sent: float = 0) -> Iterator[list[int]]:
         with span(name, "communication"):
-            if min(shown := self._show(number)) < 0:
+            shown = self._show(number)
+            if min(shown) < 0:
                 raise revived(*self._hear_failure(b"", shown))
             began = time.perf_counter()
             yield shown
@@ -132,7 +141,8 @@ class World:
 
     def add_up(self, *numbers: float) -> list[float]:
         "The sum over ranks of each number, in float64."
-        self.all_reduce(sums := np.array(numbers, np.float64))
+        sums = np.array(numbers, np.float64)
+        self.all_reduce(sums)
         return sums.tolist()
 
     def all_reduce(self, array: Array) -> None:

@@ -30,7 +30,8 @@ def aligned(rows: Sequence[Sequence[str]], left: int = 1) -> str:
 
 def dollars(value: float) -> str:
     "A price, to the cent or to three figures."
-    return f"${value:,.{min(9, max(2, 2 - math.floor(math.log10(value or 1))))}f}"
+    places = 2 - math.floor(math.log10(value or 1))
+    return f"${value:,.{min(9, max(2, places))}f}"
 
 
 def joules(energy: EnergyMetrics) -> str:
@@ -131,15 +132,10 @@ class CostPerformanceBenchmark:
 
     def statistics(self) -> Statistics:
         found = Statistics(count=len(self))
-        for name, column in zip(
-            ("quality", "cost", "energy"), zip(*(map(standing, self) if self else [(0.0,) * 3]))
-        ):
-            values = list(map(abs, column))
-            found |= {
-                f"{name}_min": min(values),
-                f"{name}_max": max(values),
-                f"{name}_avg": math.fsum(values) / len(values),
-            }
+        for measure, name in enumerate(("quality", "cost", "energy")):
+            values = [abs(standing(entry)[measure]) for entry in self] or [0.0]
+            found[f"{name}_min"], found[f"{name}_max"] = min(values), max(values)
+            found[f"{name}_avg"] = math.fsum(values) / len(values)
         return found
 
     def comparison_report(self) -> str:

@@ -89,32 +89,39 @@ class Equivalence(_Switch):
 
     @pydantic.model_validator(mode="after")
     def _bounds_in_order(self) -> "Equivalence":
-        if (
-            self.expected_speedup_max is not None
-            and (self.expected_speedup_min or 0) > self.expected_speedup_max
-        ):
+        least = self.expected_speedup_min or 0
+        most = self.expected_speedup_max
+        if most is not None and least > most:
             raise ValueError("expected_speedup_min is above expected_speedup_max. Swap them.")
         return self
 
 
 class Lamport(_Switch):
+    "How the logical clock passes from one process to another."
+
     propagate_across_fork: bool = True
     propagate_across_exec: bool = True
     env_var: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] = CLOCK_VARIABLE
 
 
 class Compression(_Switch):
+    "When a trace is run-length encoded."
+
     algorithm: Annotated[Literal["rle"], Lower] = "rle"
     min_file_size_kb: Limit = 100
 
 
 class Otlp(_Switch):
+    "Where spans are sent."
+
     enabled: bool = False
     endpoint: Annotated[str, Field(pattern=r"^https?://[^\s/]+\S*$")] = "http://localhost:4318"
     service_name: str = "entrenar"
 
 
 class Ci(_Table):
+    "When checking stops, and where the report goes."
+
     fail_fast: bool = False
     export_format: Annotated[Literal["json"], Lower] = "json"
     export_path: Place | None = None

@@ -8,7 +8,7 @@ __all__ = ['Finding', 'missing_golden', 'CheckReport', 'report_path', 'hold', 'c
 # %% ../../nbs/15_efficiency/10_checking.ipynb #692f5b1f
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -27,17 +27,15 @@ Finding = tuple[float | None, float, str]  # the value, the limit, and both in w
 
 def _critical_path(traces: Sequence[Trace], rule: Assertion) -> Finding:
     worst = max((trace.totals for trace in traces), key=lambda totals: totals.critical_path_ns)
-    value, limit = worst.critical_path_ns / 1e6, rule.max_duration_ms
+    value = worst.critical_path_ns / 1e6
+    limit = rule.max_duration_ms
     return value, limit, f"{value:,.1f} ms in step {worst.slowest_step}, at most {limit:,.10g}"
 
 
 def _span_count(traces: Sequence[Trace], rule: Assertion) -> Finding:
     worst = max((trace.totals for trace in traces), key=lambda totals: totals.most_spans)
-    return (
-        worst.most_spans,
-        rule.max_spans,
-        f"{worst.most_spans:,} spans in step {worst.busiest_step}, at most {rule.max_spans:,.10g}",
-    )
+    value, limit = worst.most_spans, rule.max_spans
+    return value, limit, f"{value:,} spans in step {worst.busiest_step}, at most {limit:,.10g}"
 
 
 def _memory_usage(traces: Sequence[Trace], rule: Assertion) -> Finding:
@@ -52,15 +50,12 @@ def _memory_usage(traces: Sequence[Trace], rule: Assertion) -> Finding:
 def _anti_pattern(traces: Sequence[Trace], rule: Assertion) -> Finding:
     limit = {"GodProcess": 0.8, "TightLoop": 0.7}[rule.pattern] if rule.threshold is None else rule.threshold
     if rule.pattern == "TightLoop":
-        value = max(
-            (tight_loop_share(spans) for trace in traces for spans in trace.steps().values()), default=0.0
-        )
-        return (
-            value,
-            limit,
-            f"TightLoop: {value:.0%} of a step goes to runs of one tiny span, at most {limit:.0%}",
-        )
-    if len(shares := path_shares(traces)) < 2:
+        steps = (spans for trace in traces for spans in trace.steps().values())
+        value = max(map(tight_loop_share, steps), default=0.0)
+        message = f"TightLoop: {value:.0%} of a step goes to runs of one tiny span, at most {limit:.0%}"
+        return value, limit, message
+    shares = path_shares(traces)
+    if len(shares) < 2:
         return 0.0, limit, "GodProcess: only one process takes steps"
     value, process = max((share, process) for process, share in shares.items())
     return value, limit, f"GodProcess: {process} holds {value:.0%} of the critical path, at most {limit:.0%}"
@@ -74,23 +69,17 @@ def _assert(traces: Sequence[Trace], rule: Assertion) -> Outcome:
         "anti_pattern": _anti_pattern,
     }
     value, limit, message = find[rule.type](traces, rule)
-    outcome = verdict(rule.name, rule.type, value is not None and value <= limit, message, value, limit)
-    return (
-        replace(outcome, status="warned")
-        if outcome.status == "failed" and not rule.fail_on_violation
-        else outcome
-    )
+    failure = "failed" if rule.fail_on_violation else "warned"
+    status = "passed" if value is not None and value <= limit else failure
+    return Outcome(rule.name, rule.type, status, message, value, limit)
 
 # %% ../../nbs/15_efficiency/10_checking.ipynb #b3899c13
 def _clock(traces: Sequence[Trace], settings: Lamport) -> Outcome:
-    orphans = [
-        t.process
-        for t in traces
-        if settings.propagate_across_fork and "-child-" in t.process and not t.inherited_clock
-    ]
-    fault = next(causal_faults(traces), orphans and f"{orphans[0]} was not handed the clock")
+    forked = [trace for trace in traces if settings.propagate_across_fork and "-child-" in trace.process]
+    orphans = (f"{trace.process} was not handed the clock" for trace in forked if not trace.inherited_clock)
+    fault = next(causal_faults(traces), None) or next(orphans, None)
     fine = f"{sum(len(trace.spans) for trace in traces):,} spans of {len(traces)} process(es) are in causal order"
-    return verdict("causal order", "lamport_clock", not fault, str(fault or fine))
+    return verdict("causal order", "lamport_clock", not fault, fault or fine)
 
 
 def _compress(run: Path, traces: Sequence[Trace], above: float) -> None:
@@ -153,7 +142,8 @@ def hold(
     run: Path, budgets: Budgets, first: Sequence[Outcome] = (), compare: bool = True, force: bool = False
 ) -> CheckReport:
     "Make the checks, then compress, export and report as the budgets say."
-    traces, destination = read_traces(run), report_path(budgets, force)
+    traces = read_traces(run)
+    destination = report_path(budgets, force)
     if not any(trace.totals.steps for trace in traces):
         raise InputError(f"The trace in {run} has no step. Train first.")
     report = CheckReport(near(run), list(first), op_rows(traces[0]))
@@ -174,7 +164,8 @@ def check(
     run: PathLike, budgets: PathLike | None, *, record_golden: bool = False, force: bool = False
 ) -> CheckReport:
     "Hold a run to a budgets file. With `record_golden`, first store the run as the one that others are compared with."
-    settings, folder = Budgets() if budgets is None else read_budgets(budgets), Path(run)
+    settings = Budgets() if budgets is None else read_budgets(budgets)
+    folder = Path(run)
     if record_golden:
         if settings.semantic_equivalence is None:
             raise InputError(

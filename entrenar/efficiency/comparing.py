@@ -7,7 +7,7 @@ __all__ = ['quality_of', 'Comparison', 'compare']
 
 # %% ../../nbs/15_efficiency/05_comparing.ipynb #aab7a036
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -45,32 +45,30 @@ def _choose_metric(finals: Sequence[dict[str, Any]], wanted: str | None) -> str:
 
 # %% ../../nbs/15_efficiency/05_comparing.ipynb #cf76f521
 def _differing(summaries: dict[str, dict[str, Any]], key: Callable[[dict[str, Any]], object]) -> str:
+    "The runs in groups by some fact, as text. It is empty if they all agree."
     groups: dict[str, list[str]] = {}
     for name, summary in summaries.items():
         groups.setdefault(str(key(summary)), []).append(name)
     return " | ".join(", ".join(names) for names in groups.values()) if len(groups) > 1 else ""
 
 
-def _warnings(summaries: dict[str, dict[str, Any]], metric: str) -> list[str]:
+def _warnings(summaries: dict[str, dict[str, Any]], metric: str) -> Iterator[str]:
     split = metric.removeprefix("quantized_").rpartition("_")[0]
-    data = _differing(
-        summaries,
-        lambda s: s.get("scored_on", {}).get(split) if split else (s.get("inputs"), s.get("scored_on")),
-    )
-    cold = [
-        name for name, s in summaries.items()
-        if float(s["cost"].get("compile_seconds", 0)) > max(5, 0.1 * 3600 * s["cost"]["device_hours"])
-    ]  # fmt: skip
-    found = [
-        cold
-        and f"Over a tenth of the time of {', '.join(cold)} went to compiling kernels, which happens once. Train again for a fair price.",
-        data and f"These runs were scored on different data, so their qualities cannot be compared: {data}.",
-        not split
-        and "Not every run has held-out rows, so quality comes from the last step's training loss. Set data.val.",
-        _differing(summaries, lambda s: s["energy"]["source"])
-        and "The energy figures come from different sources.",
-    ]
-    return [str(text) for text in found if text]
+
+    def rows(summary: dict[str, Any]) -> object:
+        return summary["scored_on"].get(split) if split else (summary.get("inputs"), summary["scored_on"])
+
+    def was_cold(cost: dict[str, Any]) -> bool:
+        return float(cost.get("compile_seconds", 0)) > max(5, 0.1 * 3600 * cost["device_hours"])
+
+    if cold := ", ".join(name for name, summary in summaries.items() if was_cold(summary["cost"])):
+        yield f"Over a tenth of the time of {cold} went to compiling kernels, which happens once. Train again for a fair price."
+    if groups := _differing(summaries, rows):
+        yield f"These runs were scored on different data, so their qualities cannot be compared: {groups}."
+    if not split:
+        yield "Not every run has held-out rows, so quality comes from the last step's training loss. Set data.val."
+    if _differing(summaries, lambda summary: summary["energy"]["source"]):
+        yield "The energy figures come from different sources."
 
 # %% ../../nbs/15_efficiency/05_comparing.ipynb #9fe58941
 @dataclass(repr=False)
@@ -106,9 +104,10 @@ class Comparison(CostPerformanceBenchmark):
             {dollars(cost["rate_per_hour_usd"]) for cost in costs if cost.get("rate_source") == "assumed"}
         )
         notes = [f"* On the Pareto frontier of quality, cost and energy. Quality is {self.quality}."]
-        notes += [
-            f"A rate of {' or '.join(assumed)} an hour is assumed. Set monitoring.cost.rate_per_hour_usd."
-        ] * bool(assumed)
+        if assumed:
+            notes.append(
+                f"A rate of {' or '.join(assumed)} an hour is assumed. Set monitoring.cost.rate_per_hour_usd."
+            )
         return notes + [f"Warning: {warning}" for warning in self.warnings]
 
     def __repr__(self) -> str:
@@ -177,6 +176,5 @@ def compare(runs: Iterable[PathLike], metric: str | None = None) -> Comparison:
             raise InputError(
                 f"{name}/summary.json is damaged ({str(error)[:200]}). Leave that run out."
             ) from None
-    return Comparison(
-        entries, metric, quality_of(metric, 1)[0], left_out + _warnings(summaries, metric), summaries
-    )
+    formula, _ = quality_of(metric, 1)
+    return Comparison(entries, metric, formula, [*left_out, *_warnings(summaries, metric)], summaries)

@@ -125,16 +125,14 @@ class GpuInfo(ComputeDevice):
     def used_as(cls, number: int) -> "GpuInfo":
         "The card that is `cuda:number` to this process."
         name = nvml_name(number)
-        return next(
-            (card for card in cls.here() if str(card.index) == name), cls(f"cuda:{number}", 0, number)
-        )
+        unknown = cls(f"cuda:{number}", 0, number)
+        return next((card for card in cls.here() if str(card.index) == name), unknown)
 
 
 def nvml_name(number: int) -> str:
     "NVML's number or UUID for a card. CUDA counts only those in `CUDA_VISIBLE_DEVICES`, and NVML counts them all."
-    return "".join(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")[number : number + 1]).strip() or str(
-        number
-    )
+    visible = [name.strip() for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")]
+    return visible[number] if number < len(visible) and visible[number] else str(number)
 
 
 def device_from(fields: dict[str, Any]) -> ComputeDevice:
@@ -190,7 +188,8 @@ class ModelParadigm:
             "traditional_ml": "traditional ML",
             "full_fine_tuning": "full fine-tuning",
         }
-        return name.get(self.kind, self.kind.replace("_", " ")) + f" ({settings})" * bool(settings)
+        title = name.get(self.kind, self.kind.replace("_", " "))
+        return f"{title} ({settings})" if settings else title
 
 
 for _kind in _PLAIN:

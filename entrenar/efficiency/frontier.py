@@ -96,19 +96,13 @@ def _panel(
         return standing(entry)[measure], entry.quality_score
 
     on = set(map(id, best))
-    for label, colour, chosen in [
-        ("dominated", "0.65", [e for e in entries if id(e) not in on]),
-        ("on the frontier", "C0", best),
-    ]:
+    dominated = [entry for entry in entries if id(entry) not in on]
+    for label, colour, chosen in ("dominated", "0.65", dominated), ("on the frontier", "C0", best):
         if chosen:
             axes.scatter(*zip(*map(place, chosen)), color=colour, s=28, label=label, zorder=3)
     across = sorted(map(place, best))
-    axes.step(
-        [x for x, _ in across],
-        list(itertools.accumulate((y for _, y in across), max)),
-        where="post",
-        linewidth=1,
-    )
+    best_so_far = list(itertools.accumulate((y for _, y in across), max))
+    axes.step([x for x, _ in across], best_so_far, where="post", linewidth=1)
     for entry in entries if len(entries) <= 12 else ():
         axes.annotate(
             entry.run_id[-24:],
@@ -127,7 +121,8 @@ def _panel(
 def draw_frontier(entries: Sequence[BenchmarkEntry], figure: Any, quality: str = "quality") -> Any:
     "Plot quality against dollars, and against joules, on a matplotlib figure."
     figure.set(size_inches=(10, 4), layout_engine="constrained")
-    best, (left, right) = frontier(entries), figure.subplots(1, 2, sharey=True)
+    best = frontier(entries)
+    left, right = figure.subplots(1, 2, sharey=True)
     sources = {"measured" if entry.energy.measured else "estimated" for entry in entries}
     left.set(xlabel="cost (USD)", ylabel=quality)
     right.set(xlabel=f"energy (J, {' or '.join(sorted(sources)) or 'none'})")

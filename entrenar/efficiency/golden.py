@@ -62,10 +62,8 @@ def sketch(values: np.ndarray) -> tuple[float, float]:
     squares = product = 0.0
     for start in range(0, values.size, _CHUNK):
         part = values.reshape(-1)[start : start + _CHUNK].astype(np.float64)
-        squares, product = (
-            squares + float((part * part).sum()),
-            product + float((part * signs[: len(part)]).sum()),
-        )
+        squares += float((part * part).sum())
+        product += float((part * signs[: len(part)]).sum())
     return math.sqrt(squares), product
 
 
@@ -77,22 +75,17 @@ def results_of(folder: Path, weights: bool = True) -> Results:
         return parse_settings(Results, read_json(path), path)
     if not (steps := Run(folder).steps):
         raise InputError(f"{folder} has logged no step. Train first.")
-    files = (
-        sorted([*folder.glob("adapter/*.safetensors"), *folder.glob("model/*.safetensors")])
-        if weights
-        else []
-    )
+    files = [*folder.glob("adapter/*.safetensors"), *folder.glob("model/*.safetensors")] if weights else []
+    spaced = steps[:: -math.ceil(len(steps) / 1000)][
+        ::-1
+    ]  # counted from the end, so that the last is among them
+    seconds = [step.get("seconds", 0) for step in steps[1:] or steps]
+    tensors = (pair for file in sorted(files) for pair in Safetensors(file).items())
     found = {
         "format_version": 1,
-        "losses": {
-            str(step.get("step")): step["loss"] for step in steps[:: -math.ceil(len(steps) / 1000)][::-1]
-        },
-        "seconds": np.quantile(
-            [step.get("seconds", 0) for step in steps[1:] or steps], [0.25, 0.5, 0.75]
-        ).tolist(),
-        "weights": {
-            name: sketch(values_of(tensor)) for file in files for name, tensor in Safetensors(file).items()
-        },
+        "losses": {str(step.get("step")): step["loss"] for step in spaced},
+        "seconds": np.quantile(seconds, [0.25, 0.5, 0.75]).tolist(),
+        "weights": {name: sketch(values_of(tensor)) for name, tensor in tensors},
     }
     return parse_settings(Results, found, folder / "metrics.jsonl")
 
@@ -154,14 +147,14 @@ def _same_allocation(ours: Sequence[Trace], golden: Sequence[Trace]) -> tuple[bo
     now, then = (max(trace.totals.allocated_bytes or 0 for trace in traces) for traces in (ours, golden))
     if not (now and then):
         return False, "one of the runs has no measure of its allocations"
-    return abs(
-        now - then
-    ) <= 0.05 * then + 65536, f"{now:,} bytes, and was {then:,}"  # scratch space differs a little
+    allowed = 0.05 * then + 65536  # scratch space differs a little
+    return abs(now - then) <= allowed, f"{now:,} bytes, and was {then:,}"
 
 # %% ../../nbs/15_efficiency/08_golden.ipynb #1b5f77da
 def _speedup(ours: Results, golden: Results, settings: Equivalence) -> Outcome:
     low, middle, high = (then / max(now, 1e-9) for then, now in zip(golden.seconds, ours.seconds[::-1]))
-    least, most = settings.expected_speedup_min or 0, settings.expected_speedup_max
+    least = settings.expected_speedup_min or 0
+    most = settings.expected_speedup_max
     bounds = f"at least {least:g}" if most is None else f"{least:g} to {most:g}"
     message = f"{middle:.2f} times as fast ({low:.2f} to {high:.2f}), expected {bounds}"
     return verdict(
@@ -171,8 +164,11 @@ def _speedup(ours: Results, golden: Results, settings: Equivalence) -> Outcome:
 
 def against_golden(run: Path, traces: Sequence[Trace], settings: Equivalence) -> Iterator[Outcome]:
     "Each comparison that the settings ask for."
-    folder, kind, least = Path(settings.baseline_dir), "semantic_equivalence", settings.min_confidence
-    share = matching_share(traces, golden := read_traces(folder))
+    folder = Path(settings.baseline_dir)
+    kind = "semantic_equivalence"
+    least = settings.min_confidence
+    golden = read_traces(folder)
+    share = matching_share(traces, golden)
     yield verdict("matching spans", kind, share >= least, f"{share:.1%}, at least {least:.1%}", share, least)
     for name, wanted, same in [
         ("write patterns", settings.check_write_patterns, _same_writes),

@@ -33,7 +33,8 @@ class Rapl:
     def read(self) -> float:
         for zone, (before, wrap) in self._zones.items():
             with suppress(OSError, ValueError):
-                self._zones[zone] = now, _ = self._count(zone), wrap
+                now = self._count(zone)
+                self._zones[zone] = now, wrap
                 self.joules += (now - before) % wrap / 1e6
         return self.joules
 
@@ -64,24 +65,20 @@ class EnergyMeter:
 
     def _cpu(self) -> tuple[float, str, str]:
         if joules := self._rapl.read():
-            return (
-                joules,
-                "rapl",
-                "RAPL's count for this machine's sockets and memory, other programs included",
-            )
+            method = "RAPL's count for this machine's sockets and memory, other programs included"
+            return joules, "rapl", method
         seconds = (time.process_time() - self._processor_began) * self.processes
         return WATTS_PER_CORE * seconds, "estimate", f"{WATTS_PER_CORE:g} W for each second of processor time"
 
     def _card(self, gpu: int) -> tuple[float, str, str]:
-        if self._card_began is not None and (joules := (_card_joules(gpu) or 0) - self._card_began) > 0:
+        joules = 0 if self._card_began is None else (_card_joules(gpu) or 0) - self._card_began
+        if joules > 0:
             return joules, "nvml", "NVML's count for the GPU"
-        return (
-            WATTS_PER_GPU * (time.monotonic() - self._began),
-            "estimate",
-            f"{WATTS_PER_GPU:g} W for the GPU",
-        )
+        seconds = time.monotonic() - self._began
+        return WATTS_PER_GPU * seconds, "estimate", f"{WATTS_PER_GPU:g} W for the GPU"
 
     def read(self) -> tuple[float, str, str]:
         "The joules so far, their source, and the method in words."
-        joules, sources, methods = zip(self._cpu(), *([] if self.gpu is None else [self._card(self.gpu)]))
+        parts = [self._cpu()] if self.gpu is None else [self._cpu(), self._card(self.gpu)]
+        joules, sources, methods = zip(*parts)
         return sum(joules), "+".join(dict.fromkeys(sources)), ", plus ".join(methods)

@@ -93,13 +93,10 @@ class EnergyMetrics:
         pieces = [(t1 - t0, (w0 + w1) / 2) for (t0, w0), (t1, w1) in itertools.pairwise(points)]
         if any(seconds < 0 for seconds, _ in pieces):
             raise InputError("The readings go back in time. Give (seconds, watts) pairs in order.")
-        joules, length = (
-            sum(seconds * watts for seconds, watts in pieces),
-            sum(seconds for seconds, _ in pieces),
-        )
-        return cls(
-            joules / (length or 1), joules, samples, source="readings", carbon_kg_per_kwh=carbon_kg_per_kwh
-        )
+        joules = sum(seconds * watts for seconds, watts in pieces)
+        length = sum(seconds for seconds, _ in pieces)
+        mean = joules / length if length else 0.0
+        return cls(mean, joules, samples, source="readings", carbon_kg_per_kwh=carbon_kg_per_kwh)
 
     @property
     def measured(self) -> bool:

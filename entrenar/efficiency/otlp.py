@@ -31,25 +31,16 @@ def replay(traces: Sequence[Trace], tracer: Any) -> list[Any]:
         return made[-1]
 
     for trace in traces:
-        last, about = max((span.end for span in trace.spans), default=0), {"entrenar.process": trace.process}
-        around = [
-            (
-                last + 1,
-                make(trace.process, made[0] if made else None, trace.unix_ns, trace.unix_ns + last, about),
-            )
-        ]
+        last = max((span.end for span in trace.spans), default=0)
+        about = {"entrenar.process": trace.process}
+        root = make(trace.process, made[0] if made else None, trace.unix_ns, trace.unix_ns + last, about)
+        around = [(last + 1, root)]  # the open spans, each with its end
         for span in sorted(trace.spans, key=lambda span: (span.start, -span.end, -span.clock)):
             while around[-1][0] < span.end:
                 around.pop()
             facts = about | {f"entrenar.{name}": getattr(span, name) for name in ("kind", "step", "clock")}
-            around.append(
-                (
-                    span.end,
-                    make(
-                        span.name, around[-1][1], trace.unix_ns + span.start, trace.unix_ns + span.end, facts
-                    ),
-                )
-            )
+            start, end = trace.unix_ns + span.start, trace.unix_ns + span.end
+            around.append((span.end, make(span.name, around[-1][1], start, end, facts)))
     return made
 
 # %% ../../nbs/15_efficiency/09_otlp.ipynb #8625a0a5
@@ -79,8 +70,10 @@ def export_spans(traces: Sequence[Trace], settings: Otlp) -> tuple[bool, str]:
     spans = replay(traces, provider.get_tracer("entrenar"))
     with ExitStack() as stack:
         stack.callback(exporter.shutdown)
-        logging.getLogger("opentelemetry").addHandler(silence := logging.NullHandler())
-        stack.callback(logging.getLogger("opentelemetry").removeHandler, silence)
+        logger = logging.getLogger("opentelemetry")
+        silence = logging.NullHandler()
+        logger.addHandler(silence)
+        stack.callback(logger.removeHandler, silence)
         if not spans[0].get_span_context().is_valid:
             return False, "the SDK is switched off. Unset OTEL_SDK_DISABLED"
         if all(exporter.export(spans[i : i + 2000]).name == "SUCCESS" for i in range(0, len(spans), 2000)):

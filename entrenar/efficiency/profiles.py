@@ -25,7 +25,8 @@ def own_times(spans: Sequence[Span]) -> Iterator[tuple[Span, int]]:
     for span in spans:
         inside = 0
         while outermost and outermost[-1].start >= span.start:
-            inside += (inner := outermost.pop()).end - inner.start
+            inner = outermost.pop()
+            inside += inner.end - inner.start
         outermost.append(span)
         yield span, max(0, span.end - span.start - inside)
 
@@ -41,12 +42,16 @@ def _row_name(span: Span) -> str:
 def op_rows(trace: Trace) -> list[dict[str, Any]]:
     "The mean calls and milliseconds of each operation in a sampled step, the dearest first."
     steps = list(trace.steps().values())
-    steps, calls, times = steps[1:] or steps, Counter[str](), Counter[tuple[str, str]]()
+    steps = steps[1:] or steps
+    calls = Counter[str]()
+    times = Counter[tuple[str, str]]()
     for span, own in itertools.chain.from_iterable(map(own_times, steps)):
-        calls[name := _row_name(span)] += span.kind != "backward"
+        name = _row_name(span)
+        calls[name] += span.kind != "backward"
         times[name, span.kind] += own
         times[name, "all"] += own
-    whole, scale = sum(times[name, "all"] for name in calls) or 1, 1e6 * len(steps)
+    whole = sum(times[name, "all"] for name in calls) or 1
+    scale = 1e6 * len(steps)
     return [
         {
             "op": name, "calls": calls[name] / len(steps), "forward_ms": times[name, "forward"] / scale,
@@ -79,16 +84,15 @@ LONG_RUN, TINY_NS = 32, 100_000
 
 def tight_loop_share(spans: Sequence[Span]) -> float:
     "The share of a step's critical path that goes to long runs of one tiny operation."
-    operations, wasted = [span for span in spans if span.kind in ("forward", "backward")], 0
+    operations = [span for span in spans if span.kind in ("forward", "backward")]
+    wasted = 0
     for _, run in itertools.groupby(operations, lambda span: span[:2]):
         lengths = [span.end - span.start for span in run]
         if len(lengths) >= LONG_RUN and statistics.median(lengths) < TINY_NS:
             wasted += sum(lengths)
     cut = len(spans) >= SPANS_PER_STEP // 2
-    return min(
-        1.0,
-        wasted / ((covered(operations, "forward", "backward") if cut else critical_path(list(spans))) or 1),
-    )
+    whole = covered(operations, "forward", "backward") if cut else critical_path(list(spans))
+    return min(1.0, wasted / (whole or 1))
 
 # %% ../../nbs/15_efficiency/06_profiles.ipynb #6527d48d
 def shared_steps(traces: Sequence[Trace]) -> list[dict[str, list[Span]]]:
@@ -106,9 +110,11 @@ def path_shares(traces: Sequence[Trace]) -> dict[str, float]:
             p: max(0, covered(spans, "step") - covered(spans, "communication", "compile"))
             for p, spans in step.items()
         }
-        share, reached = min(covered(spans, "communication") for spans in step.values()) / len(work), 0
+        share = min(covered(spans, "communication") for spans in step.values()) / len(work)
+        reached = 0
         for done, process in enumerate(sorted(work, key=work.__getitem__)):
-            share, reached = share + (work[process] - reached) / (len(work) - done), work[process]
+            share = share + (work[process] - reached) / (len(work) - done)
+            reached = work[process]
             held[process] = held.get(process, 0) + share
     return {process: time / (sum(held.values()) or 1) for process, time in held.items()}
 

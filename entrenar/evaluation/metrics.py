@@ -7,25 +7,54 @@ __all__ = ['METRICS', 'accuracy', 'precision', 'recall', 'f1', 'auc', 'mae', 'rm
 
 # %% ../../nbs/10_evaluation/00_metrics.ipynb #989d754d
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
+from ..base.errors import InputError
 from ..kernels import Array
 
 # %% ../../nbs/10_evaluation/00_metrics.ipynb #7b7877ee
-def _chosen(outputs: Array) -> Array:
-    return outputs.argmax(-1) if outputs.ndim > 1 else outputs
+def _numbered(given: Any) -> Array:
+    "A class for each row, as a flat array of whole numbers."
+    values = np.asarray(given)
+    if not values.size or values.shape[1:] not in ((), (1,)) or values.dtype.kind not in "biuf":
+        raise InputError(
+            f"Expected a class number for each row, and got {values.dtype} of shape {values.shape}."
+        )
+    if not np.all((values >= 0) & (values == np.floor(values))):
+        raise InputError(
+            "Classes are whole numbers from 0. Give those, or as outputs a logit for each class."
+        )
+    return values.ravel().astype(np.int64)
+
+
+def _classes(labels: Any, outputs: Any) -> tuple[Array, Array, int]:
+    "Each row's true class and its chosen one, and the number of classes."
+    labels, outputs = _numbered(labels), np.asarray(outputs)
+    if outputs.shape[:1] != labels.shape or outputs.ndim > 2:
+        raise InputError(
+            f"There are {len(labels)} labels, and outputs of shape {outputs.shape}. Give a row for each."
+        )
+    if outputs.ndim == 1:
+        chosen = _numbered(outputs)
+        return labels, chosen, max(2, labels.max() + 1, chosen.max() + 1)
+    if outputs.shape[1] < (needed := max(2, labels.max() + 1)):
+        raise InputError(
+            f"These labels need {needed} logits in a row, one for each class, not {outputs.shape[1]}."
+        )
+    return labels, outputs.argmax(1), outputs.shape[1]
 
 
 def accuracy(labels: Array, outputs: Array) -> float:
     "The share of rows that are right."
-    return float(np.mean(_chosen(outputs) == labels))
+    labels, chosen, _ = _classes(labels, outputs)
+    return float(np.mean(chosen == labels))
 
 
 def _share(labels: Array, outputs: Array, of_chosen: float) -> float:
     "Right answers over a blend of how often a class was chosen and how often it was true."
-    chosen = _chosen(outputs)
-    classes = max(2, outputs.shape[1] if outputs.ndim > 1 else max(labels.max(), chosen.max()) + 1)
+    labels, chosen, classes = _classes(labels, outputs)
     right, given, true = (
         np.bincount(x, minlength=classes) for x in (labels[labels == chosen], chosen, labels)
     )
@@ -50,20 +79,30 @@ def f1(labels: Array, outputs: Array) -> float:
 # %% ../../nbs/10_evaluation/00_metrics.ipynb #aed01eaf
 def auc(labels: Array, outputs: Array) -> float:
     "The area under the ROC curve, each class against the rest."
-    p = np.exp(outputs.astype(np.float64) - outputs.max(-1, keepdims=True))
+    labels = _classes(labels, outputs)[0]
+    outputs = np.asarray(outputs, np.float64)
+    if outputs.ndim < 2:
+        raise InputError("auc ranks the rows, so it needs a logit for each class, and not the chosen one.")
+    p = np.exp(outputs - outputs.max(-1, keepdims=True))
     p /= p.sum(-1, keepdims=True)
     present, areas = np.unique(labels), []
     if len(present) < 2:
         return float("nan")
     for kind in present if outputs.shape[1] > 2 else [1]:
-        own, others = p[labels == kind, kind], np.sort(p[labels != kind, kind])
+        own = p[labels == kind, kind]
+        others = np.sort(p[labels != kind, kind])
         beaten = np.searchsorted(others, own, "left") + np.searchsorted(others, own, "right")
         areas.append(beaten.mean() / (2 * len(others)))
     return float(np.mean(areas))
 
 # %% ../../nbs/10_evaluation/00_metrics.ipynb #02fcddfb
 def _errors(labels: Array, outputs: Array) -> Array:
-    return outputs.reshape(labels.shape).astype(np.float64) - labels
+    "[rows, numbers]"
+    labels = np.asarray(labels)
+    outputs = np.asarray(outputs, np.float64)
+    if not labels.size or outputs.size != labels.size:
+        raise InputError(f"There are {labels.size} labels and {outputs.size} outputs. Give one for each.")
+    return (outputs.reshape(labels.shape) - labels).reshape(len(labels), -1)
 
 
 def mae(labels: Array, outputs: Array) -> float:
@@ -73,13 +112,16 @@ def mae(labels: Array, outputs: Array) -> float:
 
 def rmse(labels: Array, outputs: Array) -> float:
     "The root of the mean squared error."
-    return float(np.sqrt(np.square(_errors(labels, outputs)).mean()))
+    return float(np.sqrt(np.square(_errors(labels, outputs)).mean(0)).mean())
 
 
 def r2(labels: Array, outputs: Array) -> float:
     "The coefficient of determination."
-    unexplained, variance = rmse(labels, outputs) ** 2, float(labels.var(axis=0, dtype=np.float64).mean())
-    return 1 - unexplained / variance if variance else float(unexplained == 0)
+    unexplained = np.square(_errors(labels, outputs)).mean(0)
+    variances = np.var(labels, axis=0, dtype=np.float64).ravel()
+    return float(
+        np.mean([1 - left / whole if whole else left == 0 for left, whole in zip(unexplained, variances)])
+    )
 
 
 METRICS: dict[str, Callable[[Array, Array], float]] = {

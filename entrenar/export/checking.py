@@ -51,7 +51,8 @@ def probe(model: CausalLM, data: TokenDataset | None) -> TokenBatch:
         ids, trained = (part[: model.max_length] for part in data[len(rows)])
         trained[0] = False
         rows.append((ids, trained & (targets + np.cumsum(trained) <= MOST_TARGETS)))
-        tokens, targets = tokens + len(ids), targets + trained.sum()
+        tokens = tokens + len(ids)
+        targets = targets + trained.sum()
     return TokenBatch.pack(rows)
 
 # %% ../../nbs/11_export/04_checking.ipynb #f19cf933
@@ -76,19 +77,16 @@ def log_probabilities(model: Any, batch: TokenBatch, wait: Wait) -> Array:
         if isinstance(inner, nn.Linear)
     }
     with rerouted(forwards), nn.module.evaluating(model), np.errstate(all="ignore"):
-        logits = model.lm_head(
-            model.hidden(batch.inputs, Layout(batch.offsets, batch.positions))[batch.targets]
-        ).numpy()
+        hidden = model.hidden(batch.inputs, Layout(batch.offsets, batch.positions))
+        logits = model.lm_head(hidden[batch.targets]).numpy()
         logits -= logits.max(1, keepdims=True)
         return logits - np.log(np.exp(logits).sum(1, keepdims=True))
 
 
 def _as_merged(conversion: Conversion, reloaded: Any, batch: TokenBatch, wait: Wait) -> Array:
     def forward(name: str, bias: Parameter | None, x: Tensor) -> Tensor:
-        weight, rounding = (
-            merged(conversion.sources[name]),
-            conversion.aware and conversion.roundings.get(name),
-        )
+        weight = merged(conversion.sources[name])
+        rounding = conversion.aware and conversion.roundings.get(name)
         return fused.linear(x, Parameter(rounding(weight.decoded()) if rounding else weight, False), bias)
 
     trained: Any = conversion.model
@@ -100,12 +98,8 @@ def _as_merged(conversion: Conversion, reloaded: Any, batch: TokenBatch, wait: W
     layers = {
         f"{path}.weight": layer for path, layer in model.named_modules() if isinstance(layer, nn.Linear)
     }
-    with rerouted(
-        {
-            layers[name]: functools.partial(forward, name, layers[name].bias)
-            for name in layers.keys() & conversion.sources
-        }
-    ):
+    written = layers.keys() & conversion.sources
+    with rerouted({layers[name]: functools.partial(forward, name, layers[name].bias) for name in written}):
         return log_probabilities(model, batch, wait)
 
 # %% ../../nbs/11_export/04_checking.ipynb #191fa5b9
@@ -142,9 +136,8 @@ def _check_tokenizer(ours: Tokenizer, theirs: Tokenizer | None) -> None:
 def check_bytes(conversion: Conversion, reloaded: nn.Module) -> None:
     "Make sure that each matrix came back from the file as it was encoded."
     for name, source in plain_tensors(reloaded).items():
-        if len((tensor := base_of(source)).shape) == 2 and zlib.crc32(
-            tensor.data.data
-        ) != conversion.checksums.get(name):
+        tensor = base_of(source)
+        if len(tensor.shape) == 2 and zlib.crc32(tensor.data.data) != conversion.checksums.get(name):
             raise _broke("quantized", f"{name} is not what was written")
         tensor.let_go()
 

@@ -75,21 +75,17 @@ def export_model(
     if not is_gguf(path):
         refuse_to_overwrite(path, force, "config.json")
         return export_folder(conversion, folder_formats(conversion, type), path, data)
-    name, beside = (
-        file_type(type or ("bf16" if conversion.matrix_formats() == {"bfloat16"} else "f16")),
-        Path(path).with_suffix(".Modelfile"),
-    )
+    usual = "bf16" if conversion.matrix_formats() == {"bfloat16"} else "f16"
+    name = file_type(type or usual)
+    beside = Path(path).with_suffix(".Modelfile")
     for target in path, beside:
         refuse_to_overwrite(target, force)
     text = modelfile(model.tokenizer, Path(path).name) if getattr(model, "tokenizer", None) else ""
-    report = _checked(
-        conversion,
-        path,
-        name,
-        data,
-        lambda partial: write_gguf(conversion, name, partial, Path(path).stem),
-        load_gguf,
-    )
+
+    def write(partial: Path) -> None:
+        write_gguf(conversion, name, partial, Path(path).stem)
+
+    report = _checked(conversion, path, name, data, write, load_gguf)
     write_text(beside, text)
     return report
 
@@ -103,7 +99,8 @@ def export_adapter(
     force: bool = False,
 ) -> Report:
     "Write a model's adapter alone as a GGUF file, in f32 unless `type` is f16, for `llama.cpp --lora`. Check it on `data`."
-    conversion, format = Conversion(model), format_named(type or "f32")
+    conversion = Conversion(model)
+    format = format_named(type or "f32")
     if not is_gguf(path) or format not in ("float32", "float16"):
         raise InputError(
             "An adapter alone is exported as a .gguf file, in f32 or f16. A run's adapter/ folder is in PEFT's format."

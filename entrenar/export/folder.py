@@ -61,6 +61,7 @@ def save_model(model: Any, folder: PathLike, type: str | None = None, *, force: 
     if is_gguf(folder):
         raise InputError(f"{folder}: save_model writes folders. For a GGUF file, call export_model.")
     refuse_to_overwrite(folder, force, "config.json")
-    formats = folder_formats(conversion := Conversion(model), type)
+    conversion = Conversion(model)
+    formats = folder_formats(conversion, type)
     with atomic(folder) as partial:
         write_folder(conversion, formats, partial)

@@ -34,7 +34,8 @@ def file_type(type: str) -> str:
 
 def tensor_format(type: str, name: str, shape: tuple[int, ...], layers: int, is_head: bool) -> str:
     "The format of the tensor that llama.cpp calls `name`, in a file of this type."
-    format, layer = FLOAT_TYPES.get(type, type.removesuffix("_m")), layer_number(name) or 0
+    format = FLOAT_TYPES.get(type, type.removesuffix("_m"))
+    layer = layer_number(name) or 0
     if len(shape) < 2:
         return "float32"
     sensitive = layer < layers // 8 or layer >= 7 * layers // 8 or (layer - layers // 8) % 3 == 2
@@ -51,7 +52,8 @@ def metadata_of(model: Any) -> dict[str, Any]:
         raise InputError(
             "A GGUF file holds its tokenizer, and this model has none. Add tokenizer.json to its folder."
         )
-    if (context := settings[f"{settings['general.architecture']}.context_length"]) < model.max_length:
+    context = settings[f"{settings['general.architecture']}.context_length"]
+    if context < model.max_length:
         say(
             f"llama.cpp has no sliding window for this architecture, so the file's context length is the window: {context:,}."
         )
@@ -61,7 +63,9 @@ def metadata_of(model: Any) -> dict[str, Any]:
 def write_gguf(conversion: Conversion, type: str, path: Path, title: str) -> None:
     "Write a model with its adapter folded in."
     model: Any = conversion.model
-    family, settings, metadata = family_of(model), model.settings, metadata_of(model)
+    family = family_of(model)
+    settings = model.settings
+    metadata = metadata_of(model)
     names = {name: family.tensor_name(name) for name in conversion.sources}
     head = "output.weight" if "output.weight" in names.values() else "token_embd.weight"
 
@@ -93,9 +97,11 @@ def write_gguf_adapter(conversion: Conversion, format: str, path: Path) -> None:
         raise InputError(
             "A GGUF adapter cannot hold DoRA, or LoRA on an embedding or the head. Export the merged model."
         )
-    alpha, tensors = float(max(abs(layer.alpha) for layer in layers.values()) or 1), {}
+    alpha = float(max(abs(layer.alpha) for layer in layers.values()) or 1)
+    tensors = {}
     for place, layer in layers.items():
-        name, gain = f"{place}.weight", layer.scale * layer.rank / alpha
+        name = f"{place}.weight"
+        gain = layer.scale * layer.rank / alpha
         down = conversion.encoded(f"{place}.lora_A.weight", Stored.of(layer.factors()[1]), format)
         up = conversion.encoded(f"{place}.lora_B.weight", Stored.of(layer.factors()[0] * gain), format)
         tensors[f"{family.tensor_name(name)}.lora_a"] = promise(down)

@@ -29,14 +29,8 @@ def _pieces(template: ChatTemplate) -> tuple[list[str], list[str]] | None:
     "The four pieces, and the two around a system message."
     try:
         start, before, after, end = pieces = _between(template, 2)
-        if _between(template, 1) != [start, end] or _between(template, 3) != [
-            start,
-            before,
-            after,
-            before,
-            after,
-            end,
-        ]:
+        longer = [start, before, after, before, after, end]
+        if _between(template, 1) != [start, end] or _between(template, 3) != longer:
             return None
     except (InputError, ValueError):
         return None

@@ -34,10 +34,8 @@ class Report:
         worst = sorted((t for t in matrices if t["error"]), key=lambda tensor: -tensor["error"])[:3]
         lines, shown = [], matrices if every_tensor else worst
         if shown:
-            title, width = (
-                "tensor" if every_tensor else "largest errors",
-                max(14, *(len(t["name"]) for t in shown)),
-            )
+            title = "tensor" if every_tensor else "largest errors"
+            width = max(14, *(len(t["name"]) for t in shown))
             lines += [f"{title:{width}}  {'bits':>5}  {'error':>6}  type"]
             lines += [
                 f"{t['name']:{width}}  {t['bits_per_weight']:5.2f}  {t['error']:6.2%}  {t['type']}"

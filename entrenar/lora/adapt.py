@@ -93,14 +93,15 @@ def select(
     outer: Sequence[str] = (),
 ) -> list[str]:  # fmt: skip
     "Those `paths` and `outer` paths that a name or the pattern picks, within `layers`. To pick nothing is an error."
-    chosen, paths = set(paths if "all-linear" in names else ()), [*paths, *outer]
+    chosen = set(paths if "all-linear" in names else ())
+    paths = [*paths, *outer]
     chosen |= set(
         _named(paths, [name for name in names if name != "all-linear"], "linear layer or embedding")
     )
     if pattern is not None:
         if not (found := {path for path in paths if matches(pattern, path)}):
             raise InputError(
-                f"No linear layer's whole name matches {brief(pattern)}. Names look like '{paths[0]}'."
+                f"No linear layer's whole name matches {brief(pattern)}. Names look like '{paths[0] if paths else 'layers.0.up'}'."
             )
         chosen |= found
     for number in set(layers or ()) - set(map(layer_number, chosen)):
@@ -173,7 +174,8 @@ def apply(
         target_modules = [] if target_modules_pattern else "all-linear"
     names = [target_modules] if isinstance(target_modules, str) else target_modules
     chosen = select(linear_paths(model), names, target_modules_pattern, layers, outer_paths(model))
-    saved = [*modules_to_save, *getattr(model, "heads", ())]
+    saved = [modules_to_save] if isinstance(modules_to_save, str) else list(modules_to_save)
+    saved += getattr(model, "heads", ())
     whole = _named([path for path, _ in model.named_modules() if path], saved, "module")
     wrap(model, dict.fromkeys(chosen, (rank, alpha)), dropout, use_rslora, whole, use_dora)
     return model

@@ -116,15 +116,17 @@ def read_config(folder: PathLike) -> AdapterConfig:
 # %% ../../nbs/07_lora/02_peft.ipynb #ded56da4
 def adapter_parameters(model: nn.Module) -> dict[str, Parameter]:
     "What an adapter file holds, by its names there."
-    return {
-        f"{PREFIX}{path}.{name}": p
-        for path, module in [
-            *lora_layers(model).items(),
-            *((path, model.get_submodule(path)) for path in saved_modules(model)),
-        ]
-        for name, p in module.named_parameters()
-        if not name.startswith("base_layer.") or getattr(module, "brings_its_base", False)
+    modules = lora_layers(model) | {path: model.get_submodule(path) for path in saved_modules(model)}
+    found = {
+        f"{PREFIX}{path}.{name}": parameter
+        for path, module in modules.items()
+        for name, parameter in module.named_parameters()
+        if not name.startswith("base_layer.")
     }
+    for path, layer in lora_layers(model).items():
+        if getattr(layer, "brings_its_base", False):  # see `load`
+            found[f"{PREFIX}{path}.base_layer.weight"] = layer._unmerged[-1] if layer.merged else layer.weight
+    return found
 
 
 def _describe(model: nn.Module) -> AdapterConfig:
@@ -188,7 +190,8 @@ def _expected(
         if isinstance(layer, nn.Embedding):
             (inputs, outputs), form = layer.weight.shape, "{}.lora_embedding_{}"
         else:
-            (outputs, inputs), form = vars(layer)["weight"].shape, "{}.lora_{}.weight"
+            outputs, inputs = vars(layer)["weight"].shape
+            form = "{}.lora_{}.weight"
         shapes |= {form.format(path, "A"): (rank, inputs), form.format(path, "B"): (outputs, rank)}
         shapes |= {f"{path}.lora_magnitude_vector": (outputs,)} if use_dora else {}
     return {PREFIX + name: shape for name, shape in shapes.items()}
@@ -224,7 +227,8 @@ def load(model: Model, folder: PathLike) -> Model:
         for path in getattr(model, "heads", ())
         if any(name.startswith(f"{PREFIX}{path}.") for name in tensors)
     ]
-    saved, outer = [*(config.modules_to_save or []), *heads], outer_paths(model)
+    saved = [*(config.modules_to_save or []), *heads]
+    outer = outer_paths(model)
     whole = [path for path, _ in model.named_modules() if path and _picks(saved, path)]
     free = [
         path for path in linear_paths(model) + outer if not any(f"{path}.".startswith(f"{w}.") for w in whole)
@@ -241,10 +245,10 @@ def load(model: Model, folder: PathLike) -> Model:
     for name, parameter in adapter_parameters(model).items():
         parameter.data = values_of(tensors[name]).astype(parameter.dtype, copy=False)
     for path, name in bases.items():
-        if not np.array_equal(values_of(tensors[name]), (layer := lora_layers(model)[path]).weight.numpy()):
-            layer.base_layer.weight, vars(layer)["brings_its_base"] = (
-                Parameter(values_of(tensors[name]), False),
-                True,
-            )
+        layer = lora_layers(model)[path]
+        values = values_of(tensors[name])
+        if not np.array_equal(values, layer.weight.numpy()):
+            layer.base_layer.weight = Parameter(values, False)
+            vars(layer)["brings_its_base"] = True
             layer.to(model.device)
     return model

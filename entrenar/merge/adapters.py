@@ -40,7 +40,8 @@ def _basis(matrix: Array, rank: int) -> Array:
 def factored(delta: Stream, rank: int) -> tuple[Array, Array, Array]:
     "B and A of at most `rank`, and the squared lengths of their product and of `delta`."
     matrix = delta.whole()
-    if not np.isfinite(total := length(Stream.of(matrix)) ** 2):
+    total = length(Stream.of(matrix)) ** 2
+    if not np.isfinite(total):
         raise InputError("A tensor holds NaN or infinity. Check the parents.")
     if delta.factors:
         left, right = delta.factors
@@ -91,17 +92,18 @@ def merged_adapter(
     )
     origins: dict[str, Stream] = {}
     for adapter in (adapter for adapter in adapters if adapter.whole):
-        adapted(base := base_of(first), adapter)  # which checks that they fit
+        base = base_of(first)
+        adapted(base, adapter)  # which checks that they fit
         origins = base.prefixed_like(adapter.whole).untied().tensors
         changes[adapter.name] |= {name: tensor - origins[name] for name, tensor in adapter.whole.items()}
     zeros = {
         name: _zeros(t.shape, name in ranks) for tensors in changes.values() for name, t in tensors.items()
     }
     parents = {name: Parent(name, {}, zeros | changes.get(name, {})) for name in [*changes, ZERO]}
-    result, squares = Adapter("The result", first.base, first.revision, {}, {}, first.options), np.zeros(2)
-    for name, step in counted(
-        plan(over_zero(recipe), parents, Vocabulary(None), seed).items(), "Merging updates"
-    ):
+    result = Adapter("The result", first.base, first.revision, {}, {}, first.options)
+    squares = np.zeros(2)
+    steps = plan(over_zero(recipe), parents, Vocabulary(None), seed)
+    for name, step in counted(steps.items(), "Merging updates"):
         delta = step.run()
         if name in ranks:
             b, a, found = factored(delta, rank or (len(delta.factors[1]) if delta.factors else ranks[name]))
@@ -146,11 +148,14 @@ def extracted(model: Parent, base: Parent, rank: int) -> tuple[Adapter, float]:
     causal = _is_causal(model)
     model, base = (model.untied(), base.untied()) if causal else (model, base)
     options = {"task_type": "CAUSAL_LM" if causal else None, "fan_in_fan_out": base.is_turned("")}
-    result, squares, whole = Adapter("The result", None, None, {}, {}, options), np.zeros(2), set[str]()
+    result = Adapter("The result", None, None, {}, {}, options)
+    squares = np.zeros(2)
+    whole = set[str]()
     tensors = model.tensors
     biases_first = sorted(tensors, key=lambda name: len(tensors[name].shape) == 2)
     for name in counted(biases_first, "Extracting from tensors"):
-        module, delta = name.rpartition(".")[0], tensors[name] - base.tensors[name]
+        module = name.rpartition(".")[0]
+        delta = tensors[name] - base.tensors[name]
         is_matrix = (
             layer_of(name) and len(delta.shape) == 2 and name.endswith(".weight") and module not in whole
         )
@@ -159,7 +164,8 @@ def extracted(model: Parent, base: Parent, rank: int) -> tuple[Adapter, float]:
             continue
         if is_matrix:
             b, a, found = factored(delta, rank)
-            result.updates[name], squares = (a.T, b.T) if base.is_turned(name) else (b, a), squares + found
+            result.updates[name] = (a.T, b.T) if base.is_turned(name) else (b, a)
+            squares += found
         else:
             whole.add(module)
     result.whole = {name: tensor for name, tensor in tensors.items() if name.rpartition(".")[0] in whole}

@@ -44,21 +44,34 @@ def _sources(
     return sources
 
 
+def _check_weights(count: int, weights: Sequence[float] | None, weight: Any) -> None:
+    if not count:
+        raise InputError("There is nothing to merge. Give at least one model.")
+    # A recipe reads a list as a gradient over the layers, which every model would share.
+    if weight is not None and (weights is not None or isinstance(weight, list | tuple)):
+        raise InputError(
+            "'weight' is one number for all the models. To give each its own, use only 'weights'."
+        )
+    if weights is not None and len(weights) != count:
+        raise InputError(
+            f"There are {count} models and {len(weights)} weights. Give one weight for each model."
+        )
+
+
 def recipe_for(
     models: Sequence[PathLike], method: str | None, base: PathLike | None, weights: Sequence[float] | None,
     dtype: str | None, parameters: Mapping[str, Any],
 ) -> Recipe:  # fmt: skip
     "The recipe that some models and options stand for."
-    chosen = METHODS[name := method_named(method or "linear")]
-    names, origin = [str(model) for model in models], None if base is None else str(base)
+    name = method_named(method or "linear")
+    chosen = METHODS[name]
+    names = [str(model) for model in models]
+    origin = None if base is None else str(base)
     given = {key.rstrip("_"): value for key, value in parameters.items()}
     for key in [*given, *["weight"] * (weights is not None)]:
         if key not in (known := [*chosen.each, *chosen.shared]):
             raise InputError(f"{name} has no parameter {brief(key)}. It takes: {', '.join(known)}.")
-    if not names or len(names if weights is None else weights) != len(names):
-        raise InputError(
-            f"There are {len(names)} models and {len(weights or ())} weights. Give one weight for each model."
-        )
+    _check_weights(len(names), weights, given.get("weight"))
     if chosen.base == "start":
         origin, given = origin or names[0], {"t": 0.5} | given
     sources = _sources(chosen, names, origin, weights, "weight" in given)
@@ -128,7 +141,8 @@ class _Job:
         if not self.rank or self.base is None:
             return model, None
         adapter, kept = extracted(model, self.base, self.rank)
-        name, folder = hub_id(self.base.name.partition("@")[0]), self.base.folders[0]
+        name = hub_id(self.base.name.partition("@")[0])
+        folder = self.base.folders[0]
         from_hub = name and folder.parent.name == "snapshots"
         adapter.base, adapter.revision = (name, folder.name) if from_hub else (str(folder.resolve()), None)
         return adapter, kept
@@ -163,9 +177,7 @@ class Merged:
 
     path: Path
     recipe: str  # as YAML, with any numbers that a search chose
-    losses: dict[str, dict[str, float]] = field(
-        default_factory=dict
-    )  # by model, then by file; the last is the result's
+    losses: dict[str, dict[str, float]] = field(default_factory=dict)  # by model and file; the result is last
     chosen: dict[str, float] = field(default_factory=dict)  # by a search: `t`, or each model's weight
     kept: float | None = None  # for an adapter: the share of the update's squared norm that its rank holds
 
@@ -180,7 +192,8 @@ def _judged(
     "The recipe to use, the numbers chosen for it, and the losses of each input and of the result."
     first = job.runnable(job.inputs[0])
     vocabulary = replace(job.vocabulary, folder=job.vocabulary.folder or tokenizer_in(first.folders))
-    judge, known = Judge(files, vocabulary, first), dict[str, dict[str, float]]()
+    judge = Judge(files, vocabulary, first)
+    known = dict[str, dict[str, float]]()
 
     def trial(candidate: Recipe, values: dict[str, float]) -> float:
         if (key := candidate.to_yaml()) not in known:
@@ -194,13 +207,11 @@ def _judged(
     if search:
         normalized = over_zero(recipe).parameters if job.adapters else recipe.parameters
         values = search_values(recipe, normalized, trial)
-        if not as_given < trial(best := with_values(recipe, values), values):
+        best = with_values(recipe, values)
+        if not as_given < trial(best, values):
             recipe, chosen = best, values
-    return (
-        recipe,
-        chosen,
-        [*(judge.losses(job.runnable(found)) for found in job.inputs), known[recipe.to_yaml()]],
-    )
+    of_inputs = [judge.losses(job.runnable(found)) for found in job.inputs]
+    return recipe, chosen, [*of_inputs, known[recipe.to_yaml()]]
 
 
 def _recipe(
@@ -248,10 +259,8 @@ def merge_models(
         recipe, chosen, found = _judged(job, recipe, files, search)
         losses = dict(zip([*(each.name for each in job.inputs), str(output)], found))
     result, kept = job.build(recipe)
-    options, library = (
-        f"--seed {seed}" + f" --rank {rank}" * bool(rank),
-        "transformers" if kept is None else "peft",
-    )
+    options = f"--seed {seed}" + f" --rank {rank}" * bool(rank)
+    library = "transformers" if kept is None else "peft"
     write(result, job.vocabulary, recipe, card(recipe, list(job.opened), options, losses, library), output)
     return Merged(Path(output), recipe.to_yaml(), losses, chosen, kept)
 

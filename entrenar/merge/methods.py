@@ -101,7 +101,8 @@ def merge_arrays(
     method: str, arrays: Sequence[Any], base: Any = None, *, seed: int = 0, **parameters: Any
 ) -> Array:
     "Merge arrays of one shape, in float32. `slerp` goes from `base`, or else from the first array."
-    chosen = METHODS[name := method_named(method)]
+    name = method_named(method)
+    chosen = METHODS[name]
     given = {key.rstrip("_"): value for key, value in parameters.items()}
     if chosen.base == "start" and base is None and len(arrays):
         base, *arrays = arrays
@@ -109,7 +110,8 @@ def merge_arrays(
     streams = [
         Stream.of(np.asarray(array, np.float32)) for array in [*arrays, *([] if base is None else [base])]
     ]
-    if len(shapes := {stream.shape for stream in streams}) > 1:
+    shapes = {stream.shape for stream in streams}
+    if len(shapes) > 1:
         raise InputError(f"The arrays must have one shape, not {sorted(shapes)}.")
     own = {key: np.broadcast_to(given.pop(key), len(arrays)).tolist() for key in chosen.each if key in given}
     models = [Input(streams[i], (seed, i), **{k: v[i] for k, v in own.items()}) for i in range(len(arrays))]
@@ -122,7 +124,8 @@ def _check_call(name: str, count: int, has_base: bool, given: dict[str, Any]) ->
     if has_base and chosen.base == "another":
         raise InputError(f"{name} has no use for a base. Put it among the arrays.")
     for key, value in given.items():
-        if key not in (known := [*chosen.each, *chosen.shared]):
+        known = [*chosen.each, *chosen.shared]
+        if key not in known:
             raise InputError(f"{name} has no parameter {brief(key)}. {suggest(key, known)}")
         low, high = PARAMETERS[key] or SHARE
         sizes = [(), (count,)] if key in chosen.each else [()]
@@ -150,7 +153,8 @@ def slerp(base: Stream, models: Sequence[Input], t: float) -> Stream:
     ends = [base, models[0].tensor]
     products = gram(ends)
     lengths = np.sqrt(products.diagonal())
-    cosine, shares = products[0, 1] / np.where(lengths > 1e-8, lengths, 1).prod(), np.array([1 - t, t])
+    cosine = products[0, 1] / np.where(lengths > 1e-8, lengths, 1).prod()
+    shares = np.array([1 - t, t])
     if abs(cosine) > 0.9995:
         return combine(shares, ends)
     angle = np.arccos(cosine)
@@ -164,7 +168,8 @@ def multislerp(
     if len(models) == 1:
         return models[0].tensor
     points = [model.tensor - base if base else model.tensor for model in models]
-    weights, lengths = _weights(models, normalize_weights), np.array([length(point) for point in points])
+    weights = _weights(models, normalize_weights)
+    lengths = np.array([length(point) for point in points])
     shares = weights / np.maximum(lengths + eps, 1e-30)
     size = length(combine(shares, points))
     # Directions that cancel, to within rounding, have no mean. Those get the plain average.
@@ -258,7 +263,8 @@ def breadcrumbs(
 # %% ../../nbs/12_merge/02_methods.ipynb #4600ede7
 def _trust(products: Array) -> Array:
     "t, for each Gram matrix of task vectors."
-    count, lengths = products.shape[-1], np.sqrt(np.diagonal(products, axis1=-2, axis2=-1))
+    count = products.shape[-1]
+    lengths = np.sqrt(np.diagonal(products, axis1=-2, axis2=-1))
     i, j = np.triu_indices(count, 1)
     cosine = (products[..., i, j] / np.maximum(lengths[..., i] * lengths[..., j], 1e-6)).clip(-1, 1).mean(-1)
     divisor = 1 + (count - 1) * cosine
@@ -267,7 +273,8 @@ def _trust(products: Array) -> Array:
 
 @method("origin", fewest=2)
 def model_stock(base: Stream, models: Sequence[Input], filter_wise: bool = False) -> Stream:
-    deltas, count = [model.tensor - base for model in models], len(models)
+    deltas = [model.tensor - base for model in models]
+    count = len(models)
 
     def by_row(origin: Array, *blocks: Array) -> Array:
         return origin + (_trust(row_grams(blocks))[:, None] / count).astype(np.float32) * sum(blocks)

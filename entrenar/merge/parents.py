@@ -93,7 +93,9 @@ result_in = functools.partial(runs.result_in, names=("adapter", "model"))
 
 class _Reader:
     def __init__(self, paths: Iterable[Path]) -> None:
-        self.files, self.count, self.read = [Safetensors(path) for path in paths], 0, set[Stored]()
+        self.files = [Safetensors(path) for path in paths]
+        self.count = 0
+        self.read = set[Stored]()
         self._rows = functools.lru_cache(4)(lambda i, name: Stored.of(self.files[i][name]))  # narrows float64
 
     def streams(self) -> dict[str, Stream]:
@@ -108,8 +110,10 @@ class _Reader:
         )
 
     def _take(self, i: int, name: str, chosen: Array) -> Array:
-        self.read.add(rows := self._rows(i, name))
-        self.count += (block := rows.take(chosen)).size
+        rows = self._rows(i, name)
+        block = rows.take(chosen)
+        self.read.add(rows)
+        self.count += block.size
         if self.count > 1 << 22:
             self.count = 0
             while self.read:
@@ -121,13 +125,10 @@ def open_model(source: str, revision: str | None = None) -> Parent:
     "The model in a folder or on the Hub."
 
     def check(config: dict[str, Any]) -> None:
-        if config.get("quantization_config") or config.get("model_type") == "entrenar_table":
-            kind = (
-                "quantized. Merge the 16- or 32-bit originals"
-                if config.get("quantization_config")
-                else "a model for tables. Those cannot be merged"
-            )
-            raise InputError(f"{source} is {kind}.")
+        if config.get("quantization_config"):
+            raise InputError(f"{source} is quantized. Merge the 16- or 32-bit originals.")
+        if config.get("model_type") == "entrenar_table":
+            raise InputError(f"{source} is a model for tables. Those cannot be merged.")
 
     if source.lower().endswith(".gguf"):
         raise InputError(
@@ -138,7 +139,8 @@ def open_model(source: str, revision: str | None = None) -> Parent:
         raise InputError(
             f"{source} has no config.json. Give the folder of a model, an adapter or a finished run."
         )
-    check(config := read_json(folder / "config.json"))
+    config = read_json(folder / "config.json")
+    check(config)
     if not weight_files(folder)[0].exists():
         read_weights(folder)  # which says what is missing
     tensors = _Reader(weight_files(folder)).streams()
@@ -173,7 +175,8 @@ def open_adapter(source: str, revision: str | None = None) -> Adapter:
         )
     tensors = {n.removeprefix(peft.PREFIX): t for n, t in _Reader([folder / peft.WEIGHTS]).streams().items()}
     for path in [n.removesuffix(".lora_A.weight") for n in tensors if n.endswith(".lora_A.weight")]:
-        a, b = tensors.pop(f"{path}.lora_A.weight"), tensors.pop(f"{path}.lora_B.weight", None)
+        a = tensors.pop(f"{path}.lora_A.weight")
+        b = tensors.pop(f"{path}.lora_B.weight", None)
         rank, alpha = config.size(path)
         if b is None or len(a.shape) != 2 or b.shape[1:] != (rank,) or a.shape[0] != rank:
             raise InputError(

@@ -82,7 +82,8 @@ def _layers(part: Slice) -> list[tuple[int, ...]]:
 
 def _only_stack(parts: Sequence[Slice], parents: Mapping[str, Parent]) -> str:
     for source in (source for part in parts for source in part.sources):
-        if len(stacks := _stacks(parents[source.model])) != 1:
+        stacks = _stacks(parents[source.model])
+        if len(stacks) != 1:
             raise InputError(
                 f"'slices' needs one stack of layers, and {source.model} has {len(stacks)}. Use 'models'."
             )
@@ -98,10 +99,8 @@ def _sliced_routes(parts: Sequence[Slice], parents: Mapping[str, Parent]) -> Ite
     stack = _only_stack(parts, parents)
     for part, is_first in (parts[0], True), (parts[-1], False):
         for route in _whole_routes(part, parents):
-            if (
-                not layer_of(route.name)
-                and bool(re.search(r"embed(?!_out)|emb_|wte|wpe|project_in", route.name)) == is_first
-            ):
+            below_layers = bool(re.search(r"embed(?!_out)|emb_|wte|wpe|project_in", route.name))
+            if not layer_of(route.name) and below_layers == is_first:
                 yield route
     inside: dict[tuple[str, int], list[str]] = {}
     for parent in parents.values():
@@ -132,12 +131,11 @@ def _sliced_config(
         for key, value in config.items()
         if "layer" in key and isinstance(value, list) and len(value) == before
     ]
-    cut = {
-        key: [
-            (own.get(key) or config[key])[min(n, len(own.get(key) or config[key]) - 1)] for own, n in origins
-        ]
-        for key in lists
-    }
+
+    def entry(values: list[Any], layer: int) -> Any:
+        return values[min(layer, len(values) - 1)]
+
+    cut = {key: [entry(own.get(key) or config[key], layer) for own, layer in origins] for key in lists}
     return config | cut | dict.fromkeys(keys, len(origins))
 
 # %% ../../nbs/12_merge/06_plan.ipynb #8377df13
@@ -218,15 +216,16 @@ def _step(recipe: Recipe, route: Route, tensors: list[Stream], seed: int) -> Ste
     shared = method.shared | _look_up(
         list(method.shared), [part.parameters, recipe.parameters], route.name, route.depth
     )
-    missing, models = [f"'{key}'" for key, value in shared.items() if value is None], list[Input]()
+    missing = [f"'{key}'" for key, value in shared.items() if value is None]
+    models = list[Input]()
     for i, source in enumerate(part.sources):
         if i != base:
             levels = [source.parameters, part.parameters, recipe.parameters]
             own = _look_up(method.each, levels, route.sources[i], route.depth)
-            missing += [f"'weight' of {source.model}"] * ("weight" in method.each and "weight" not in own)
-            models.append(
-                Input(tensors[i], (seed, zlib.crc32(route.name.encode(errors="replace")), len(models)), **own)
-            )
+            if "weight" in method.each and "weight" not in own:
+                missing.append(f"'weight' of {source.model}")
+            own_seed = seed, zlib.crc32(route.name.encode(errors="replace")), len(models)
+            models.append(Input(tensors[i], own_seed, **own))
     if missing:
         raise InputError(
             f"{recipe.merge_method} needs a {missing[0]} for {brief(route.name, 100)}. Add one under 'parameters', with no filter."

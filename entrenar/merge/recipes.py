@@ -29,7 +29,8 @@ def value_at(setting: Any, name: str, depth: float) -> Any:
         fitting = (rule for rule in setting if rule.get("filter", "*") == "*" or rule["filter"] in name)
         return next((value_at(rule["value"], name, depth) for rule in fitting), None)
     share, index = math.modf(depth * (len(setting) - 1))
-    here, after = setting[int(index)], setting[min(int(index) + 1, len(setting) - 1)]
+    here = setting[int(index)]
+    after = setting[min(int(index) + 1, len(setting) - 1)]
     return here if isinstance(here, bool) else (1 - share) * here + share * after
 
 # %% ../../nbs/12_merge/03_recipes.ipynb #00b0c18b
@@ -234,7 +235,9 @@ def read_recipe(source: PathLike | Mapping[str, Any]) -> Recipe:
     name, lines, given = "The recipe", dict[Key, int](), source
     if not isinstance(source, Mapping):
         document = Document(read_text(source, LARGEST_FILE), source)
-        name, lines, given = str(source), document.lines, document.value
+        name = str(source)
+        lines = document.lines
+        given = document.value
         if not isinstance(given, dict):
             raise InputError(f"{source} holds no recipe. It needs at least 'merge_method:' and 'models:'.")
         for key, line in document.duplicates:
@@ -252,7 +255,8 @@ def read_recipe(source: PathLike | Mapping[str, Any]) -> Recipe:
 # %% ../../nbs/12_merge/03_recipes.ipynb #567b63e1
 def idle_parameters(recipe: Recipe) -> Iterator[str]:
     "A sentence for each parameter that has no effect where it stands."
-    name, method = recipe.merge_method, METHODS[recipe.merge_method]
+    name = recipe.merge_method
+    method = METHODS[recipe.merge_method]
     for part in recipe.parts():
         for key in (recipe.parameters | part.parameters).keys() - {*method.each, *method.shared, "int8_mask"}:
             yield f"{name} has no parameter '{key}', so that has no effect."

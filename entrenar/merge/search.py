@@ -71,7 +71,9 @@ class Judge:
         from entrenar.evaluation import evaluate
         from entrenar.models.loading import build
 
-        datasets, own, words = self.datasets, tokenizer_in(model.folders), self.vocabulary
+        datasets = self.datasets
+        own = tokenizer_in(model.folders)
+        words = self.vocabulary
         if words.places and own and words.folder and (words.grown or difference(own, words.folder)):
             datasets = self._read(load_tokenizer(own), model.config["vocab_size"])
         network = build(
@@ -100,9 +102,11 @@ def compass(loss: Callable[[Array], float], start: Array, directions: Sequence[A
         while True:
             moves = ((i, best + step * directions[i]) for i in order)
             inside = ((i, point) for i, point in moves if point.min() > -1e-9 and point.max() < upper + 1e-9)
-            if (found := next(((i, point) for i, point in inside if cost(point) < cost(best)), None)) is None:
+            found = next(((i, point) for i, point in inside if cost(point) < cost(best)), None)
+            if found is None:
                 break
-            best, order = np.abs(found[1]), [found[0], *(i for i in order if i != found[0])]
+            direction, best = found[0], np.abs(found[1])
+            order = [direction, *(i for i in order if i != direction)]
     return best.round(6)
 
 # %% ../../nbs/12_merge/08_search.ipynb #9c9b4d50
@@ -124,10 +128,8 @@ def searched_names(recipe: Recipe) -> list[str]:
 
 def with_values(recipe: Recipe, values: dict[str, float]) -> Recipe:
     "The recipe with these numbers in place of its own."
-    recipe, key = (
-        recipe.model_copy(deep=True),
-        "t" if "t" in METHODS[recipe.merge_method].shared else "weight",
-    )
+    recipe = recipe.model_copy(deep=True)
+    key = "t" if "t" in METHODS[recipe.merge_method].shared else "weight"
     if recipe.models and key == "weight" and recipe.base_model in values:
         recipe.models = recipe.parts()[0].sources
     levels: list[Recipe | Slice] = [recipe, *recipe.slices]
@@ -145,14 +147,17 @@ def search_values(
     recipe: Recipe, shared: dict[str, Any], loss: Callable[[Recipe, dict[str, float]], float]
 ) -> dict[str, float]:
     "The numbers that give the least `loss`. `shared` holds the parameters in force for all models."
-    names, method = searched_names(recipe), METHODS[recipe.merge_method]
+    names = searched_names(recipe)
+    method = METHODS[recipe.merge_method]
     flags = [shared.get(key, on) for key, on in method.shared.items() if key.startswith("normalize")]
-    axes, relative = np.eye(len(names)), any(value_at(flag, "", 0) for flag in flags)
+    axes = np.eye(len(names))
+    relative = any(value_at(flag, "", 0) for flag in flags)
     directions = [a - b for a, b in itertools.permutations(axes, 2)] if relative else [*axes, *-axes]
     start, upper = (np.array([0.5]), 1) if names == ["t"] else (np.full(len(names), 1 / len(names)), 2)
 
     def trial(point: Array) -> float:
         values = dict(zip(names, np.abs(point).tolist()))
-        return found if math.isfinite(found := loss(with_values(recipe, values), values)) else math.inf
+        found = loss(with_values(recipe, values), values)
+        return found if math.isfinite(found) else math.inf
 
     return dict(zip(names, compass(trial, start, directions, upper).tolist()))

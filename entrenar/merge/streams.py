@@ -22,7 +22,8 @@ BLOCK = 1 << 16  # values
 def spans(shape: tuple[int, ...]) -> Iterator[Array]:
     "The numbers of the rows in each block. A row runs along the last axis."
     *leading, width = shape or (1,)
-    count, step = math.prod(leading), max(1, BLOCK // max(1, width))
+    count = math.prod(leading)
+    step = max(1, BLOCK // max(1, width))
     return (np.arange(top, min(top + step, count)) for top in range(0, count, step))
 
 
@@ -74,7 +75,8 @@ def gather(blocks: Iterable[Array], size: int) -> Array:
 # %% ../../nbs/12_merge/00_streams.ipynb #55ef57c6
 def product(left: Array, right: Array) -> Stream:
     "`left @ right`, which remembers its factors."
-    shape, right = (len(left), right.shape[1]), np.ascontiguousarray(right, np.float32)
+    shape = (len(left), right.shape[1])
+    right = np.ascontiguousarray(right, np.float32)
     rows = Stream.of_rows(shape, lambda chosen: kernels.matmul(left[chosen], right))
     return Stream(shape, rows.blocks, take=rows.take, factors=(left, right))
 
@@ -82,7 +84,8 @@ def product(left: Array, right: Array) -> Stream:
 def combine(weights: Iterable[float], streams: Sequence[Stream]) -> Stream:
     "The weighted sum."
     scales = [np.float32(weight) for weight in weights]
-    if len(pairs := [s.factors for s in streams if s.factors]) == len(streams):
+    pairs = [stream.factors for stream in streams if stream.factors]
+    if len(pairs) == len(streams):
         lefts, rights = zip(*pairs)
         return product(np.hstack([c * left for c, left in zip(scales, lefts)]), np.vstack(rights))
 

@@ -33,7 +33,8 @@ def lowest(keys: Stream, count: int) -> Callable[[], Callable[[Array], Array]]:
             chosen = block < limit
             if left:
                 tied = np.flatnonzero(block == limit)[:left]
-                chosen.ravel()[tied], left = True, left - len(tied)
+                chosen.ravel()[tied] = True
+                left -= len(tied)
             return chosen
 
         return mask

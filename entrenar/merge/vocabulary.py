@@ -73,9 +73,8 @@ def aligned(tensors: Sequence[Stream], places: Sequence[Array], base: int | None
 
     def borrowed(tokens: Array) -> Array:
         holders: Any = np.sum([place[tokens] >= 0 for place in places], 0, np.float32)
-        mean: Array = np.sum([own(i, tokens) for i in range(len(tensors))], 0) / np.maximum(
-            holders[:, None], 1
-        )
+        total = np.sum([own(i, tokens) for i in range(len(tensors))], 0)
+        mean: Array = total / np.maximum(holders[:, None], 1)
         return mean if base is None else np.where(places[base][tokens, None] >= 0, own(base, tokens), mean)
 
     def filled(i: int, tokens: Array) -> Array:
@@ -162,7 +161,8 @@ class Vocabulary:
         if (path := out / "tokenizer_config.json").exists():
             write_json(path, {key: value for key, value in read_json(path).items() if key != "chat_template"})
         if (out / "tokenizer.json").exists():  # the template's end of turn must stop generation
-            before = read_json(path) if (path := out / "generation_config.json").exists() else {}
+            path = out / "generation_config.json"
+            before = read_json(path) if path.exists() else {}
             stops = load_tokenizer(out).stop_ids
             write_json(path, before | ({"eos_token_id": stops, "_from_model_config": False} if stops else {}))
 
@@ -183,16 +183,19 @@ def _add_tokens(into: tokenizers.Tokenizer, other: tokenizers.Tokenizer, rows: i
 
 def realign(parents: Sequence[Parent], owner: Parent, union: bool) -> Vocabulary:
     "Give the result the tokenizer of `owner`, with the tokens of all `parents` if `union` is set."
-    backend = _backend(folder := tokenizer_in(owner.folders), owner.name)
+    folder = tokenizer_in(owner.folders)
+    backend = _backend(folder, owner.name)
     backends = {parent.name: _backend(tokenizer_in(parent.folders), parent.name) for parent in parents}
     added = sum(_add_tokens(backend, backends[parent.name], _rows(parent)) for parent in parents if union)
     tokens, places = backend.get_vocab(), {}
     size = max(tokens.values()) + 1
     for parent in parents:
-        own, place = backends[parent.name].get_vocab(), np.full(size, -1)
+        own = backends[parent.name].get_vocab()
+        place = np.full(size, -1)
         place[list(tokens.values())] = [own.get(token, -1) for token in tokens]
         places[parent.name] = np.where(place < _rows(parent), place, -1)
-    if len(unknown := np.flatnonzero(np.max(list(places.values()), 0) < 0)):
+    unknown = np.flatnonzero(np.max(list(places.values()), 0) < 0)
+    if len(unknown):
         say(
             f"Warning: no parent has {len(unknown):,} of the tokens, such as {brief(backend.id_to_token(unknown[0]))}. Their rows are zero."
         )

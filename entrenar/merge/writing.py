@@ -119,9 +119,8 @@ def write(
             # Layers first: the disk then has work to do while a method measures the large embedding.
             order = sorted(result.tensors, key=lambda name: not layer_of(name))
             write_weights(out, {name: promise(name, result.tensors[name]) for name in order}, SHARD_BYTES)
-            write_text(
-                out / "config.json", json.dumps(result.config, indent=2) + "\n"
-            )  # it may hold Infinity
+            # Not `write_json`, since a config may hold Infinity.
+            write_text(out / "config.json", json.dumps(result.config, indent=2) + "\n")
         vocabulary.write(out)
         write_text(out / "mergekit_config.yml", recipe.to_yaml())
         write_text(out / "README.md", readme)

@@ -17,7 +17,7 @@ from pydantic import AliasChoices, Field, PositiveInt
 from .. import nn
 from ..autograd import Tensor, fused
 from ..autograd.random import narrowed
-from ..base.errors import InputError
+from ..base.errors import InputError, brief
 from ..base.files import parse_settings, read_json
 from ..data.batches import TokenBatch
 from ..data.features import Column
@@ -104,16 +104,12 @@ class _Layer(nn.Module):
     def __init__(
         self, c: EncoderSettings, weights: Weights, name: str, names: Names, drop_mixed: bool
     ) -> None:
-        self.names, self.head_size, self.dropout = (
-            names,
-            c.hidden_size // c.num_attention_heads,
-            c.attention_dropout,
-        )
-        self.activation, self.drop, self.drop_mixed = (
-            ACTIVATIONS[c.hidden_act],
-            nn.Dropout(c.dropout),
-            drop_mixed,
-        )
+        self.names = names
+        self.head_size = c.hidden_size // c.num_attention_heads
+        self.dropout = c.attention_dropout
+        self.activation = ACTIVATIONS[c.hidden_act]
+        self.drop = nn.Dropout(c.dropout)
+        self.drop_mixed = drop_mixed
         sizes = {
             names.up: (c.hidden_size, c.intermediate_size),
             names.down: (c.intermediate_size, c.hidden_size),
@@ -150,13 +146,12 @@ class Encoder(Predictor):
     heads: tuple[str, ...] = ("classifier",)  # what trains whole beside an adapter
 
     def __init__(self, config: dict[str, Any], weights: Weights | None = None) -> None:
-        weights, prefix, self.config = (
-            weights or NewWeights(),
-            self.model_type,
-            config | {"model_type": self.model_type},
-        )
+        weights = weights or NewWeights()
+        prefix = self.model_type
+        self.config = config | {"model_type": self.model_type}
         self.settings = c = EncoderSettings.read(self.config, "The model's config")
-        self.vocab_size, self.max_length = c.vocab_size, c.max_position_embeddings - self.first_position
+        self.vocab_size = c.vocab_size
+        self.max_length = c.max_position_embeddings - self.first_position
         counts = {
             "word": c.vocab_size,
             "position": c.max_position_embeddings,
@@ -174,10 +169,8 @@ class Encoder(Predictor):
             for i in range(c.num_hidden_layers)
         )
         nn.module.place(self, path, nn.ModuleList(layers))
-        self.drop, self.head_drop = (
-            nn.Dropout(c.dropout),
-            nn.Dropout(c.dropout if c.classifier_dropout is None else c.classifier_dropout),
-        )
+        self.drop = nn.Dropout(c.dropout)
+        self.head_drop = nn.Dropout(c.dropout if c.classifier_dropout is None else c.classifier_dropout)
         for path, outputs in (self.pooler_path, c.hidden_size), (self.head_path, len(c.id2label)):
             if weights.has(f"{path}.weight"):
                 nn.module.place(self, path, linear(weights, path, c.hidden_size, outputs, True))
@@ -210,16 +203,15 @@ class Encoder(Predictor):
 
     @property
     def features(self) -> TextFeatures:  # type: ignore[override]
-        c, outputs = HeadSettings.read(self.config, "The model's config"), self.head.out_features
+        c = HeadSettings.read(self.config, "The model's config")
+        outputs = self.head.out_features
         classes = [c.id2label[i] for i in range(outputs)] if outputs > 1 else []
         target = Column(
             name=c.entrenar.output_column, kind="categorical" if classes else "numeric", vocabulary=classes
         )
         target.mean, target.scale = self.units
-        inputs, length = (
-            [Column(name=c.entrenar.input_column, kind="text")],
-            min(c.entrenar.max_length, self.max_length),
-        )
+        inputs = [Column(name=c.entrenar.input_column, kind="text")]
+        length = min(c.entrenar.max_length, self.max_length)
         return TextFeatures(
             inputs=inputs,
             target=target,
@@ -230,7 +222,11 @@ class Encoder(Predictor):
 
     def with_head(self, classes: list[str] | None) -> Self:
         "Put on a new head for these classes, or for a number."
-        width, names, self.units = self.settings.hidden_size, classes or ["LABEL_0"], (0.0, 1.0)
+        if classes and len(set(map(str, classes))) < max(2, len(classes)):
+            raise InputError(f"A classifier needs two or more different classes, not {brief(classes)}.")
+        width = self.settings.hidden_size
+        names = list(map(str, classes or ["LABEL_0"]))
+        self.units = (0.0, 1.0)
         if not self._holds(self.pooler_path):
             nn.module.place(
                 self, self.pooler_path, linear(NewWeights(), self.pooler_path, width, width, True)
@@ -244,11 +240,14 @@ class Encoder(Predictor):
             "label2id": {name: i for i, name in enumerate(names)},
             "problem_type": "single_label_classification" if classes else "regression",
         }
+        if "entrenar" in self.config:  # the old head's units would scale the new one's loss
+            self.config["entrenar"] = self.config["entrenar"] | {"target_scale": 1.0}
         return self
 
     def set_units(self, centre: float = 0.0, spread: float = 1.0) -> None:
         "Rescale a regressor's head, and keep its predictions. It trains best in standard units, and is saved in plain ones."
-        (old_centre, old_spread), self.units = self.units, (centre, spread)
+        old_centre, old_spread = self.units
+        self.units = centre, spread
         self.head.weight.data = self.head.weight.data * np.float32(old_spread / spread)
         self.head.bias.data = (
             (self.head.bias.data.astype(float) * old_spread + old_centre - centre) / spread
@@ -265,7 +264,8 @@ class Encoder(Predictor):
         )
         if hasattr(parts, "token_type_embeddings"):
             x = x + parts.token_type_embeddings([0])
-        x, layout = self.drop(parts.LayerNorm(x)), Layout(batch.offsets, batch.positions, states=states)
+        x = self.drop(parts.LayerNorm(x))
+        layout = Layout(batch.offsets, batch.positions, states=states)
         layers: Any = self.get_submodule(f"{self.model_type}.{self.layers_path}")
         *lower, last = layers
         for layer in lower:
@@ -297,9 +297,8 @@ class Encoder(Predictor):
 
     def adapter_notes(self) -> dict[str, Any]:
         "What an adapter's folder must record about the head, which PEFT leaves to its caller."
-        return HeadSettings.read(self.config, "The model's config").model_dump(exclude_none=True) | {
-            "format_version": 1
-        }
+        settings = HeadSettings.read(self.config, "The model's config")
+        return settings.model_dump(exclude_none=True) | {"format_version": 1}
 
     def make_room_for(self, adapter: Path) -> None:
         "Put on a head of the size that an adapter's folder holds, with the classes and columns that it records."
@@ -307,7 +306,8 @@ class Encoder(Predictor):
         if (saved := tensors.get(f"{peft.PREFIX}{self.head_path}.weight")) is None or len(saved.shape) != 2:
             return
         given = read_json(adapter / peft.NOTES) if (adapter / peft.NOTES).exists() else {}
-        notes, count = parse_settings(HeadSettings, given, adapter / peft.NOTES), saved.shape[0]
+        notes = parse_settings(HeadSettings, given, adapter / peft.NOTES)
+        count = saved.shape[0]
         if given or not self.has_head or self.head.out_features != count:
             self.with_head([notes.id2label.get(i, f"LABEL_{i}") for i in range(count)] if count > 1 else None)
             self.config["entrenar"] = notes.entrenar.model_dump()

@@ -44,7 +44,8 @@ class Gemma3Settings(DecoderSettings):
 
     @classmethod
     def prepare(cls, config: dict[str, Any]) -> dict[str, Any]:
-        given, local = config.get("rope_parameters"), {"rope_theta": config.get("rope_local_base_freq", 1e4)}
+        given = config.get("rope_parameters")
+        local = {"rope_theta": config.get("rope_local_base_freq", 1e4)}
         if isinstance(given, dict) and given.keys() & {"full_attention", "sliding_attention"}:
             config = config | {"rope_parameters": given.get("full_attention")}
             local |= {"rope_parameters": given.get("sliding_attention")}
@@ -74,7 +75,8 @@ class Gemma3Settings(DecoderSettings):
 class _Layer(Layer):
     def __init__(self, c: Gemma3Settings, weights: Weights, name: str, window: int | None) -> None:
         super().__init__(c, weights, name, window)
-        self.self_attn.gain, self.mlp.activation = (c.head_dim / c.query_pre_attn_scalar) ** 0.5, "gelu_tanh"
+        self.self_attn.gain = (c.head_dim / c.query_pre_attn_scalar) ** 0.5
+        self.mlp.activation = "gelu_tanh"
         self.pre_feedforward_layernorm = c.norm(weights, f"{name}.pre_feedforward_layernorm", c.hidden_size)
         self.post_feedforward_layernorm = c.norm(weights, f"{name}.post_feedforward_layernorm", c.hidden_size)
 

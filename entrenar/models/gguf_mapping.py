@@ -156,23 +156,18 @@ def _rope_from_gguf(keys: Mapping[str, Any], slowdowns: Stored | None) -> dict[s
         raise ValueError(f"rope.{key}")
     settings = {ours: keys[key] for key, ours in _ROPE_KEYS.items() if key in keys}
     kind = settings.get("rope_type", "linear" if settings.get("factor") else "none")
-    settings = (
-        settings | {"rope_type": kind}
-        if kind != "none"
-        else {"rope_theta": settings.get("rope_theta", 10000.0)}
-    )
-    if slowdowns is not None and kind != "none":
-        raise ValueError(f"{SLOWDOWNS} with rope.scaling")
-    return (
-        settings
-        if slowdowns is None
-        else settings | _llama3_settings(slowdowns.decoded(), settings["rope_theta"])
-    )
+    if kind != "none":
+        if slowdowns is not None:
+            raise ValueError(f"{SLOWDOWNS} with rope.scaling")
+        return settings | {"rope_type": kind}
+    theta = settings.get("rope_theta", 10000.0)
+    return {"rope_theta": theta} | ({} if slowdowns is None else _llama3_settings(slowdowns.decoded(), theta))
 
 # %% ../../nbs/09_models/15_gguf.ipynb #0b7d59d7
 def _misfits(architecture: str, c: Any) -> dict[str, Any]:
     "Settings that llama.cpp would not follow for this architecture."
-    layers, gemma = range(c.num_hidden_layers), architecture == "gemma3"
+    layers = range(c.num_hidden_layers)
+    gemma = architecture == "gemma3"
     return {
         "head_dim": architecture == "qwen2" and c.head_dim * c.num_attention_heads != c.hidden_size,
         "biases": architecture != "llama" and (c.mlp_bias or (c.attention_bias and architecture != "qwen2")),
@@ -184,10 +179,13 @@ def _misfits(architecture: str, c: Any) -> dict[str, Any]:
 
 def settings_to_gguf(model: Any) -> tuple[dict[str, Any], dict[str, Array]]:
     "A model's settings as metadata, and any tensors that stand for settings."
-    family, settings, tensors = family_of(model), model.settings, dict[str, Array]()
+    family = family_of(model)
+    settings = model.settings
+    tensors = dict[str, Array]()
     keys = {key: getattr(settings, ours) for key, ours in family.keys.items()}
     if isinstance(settings, DecoderSettings):
-        for name in filter((misfits := _misfits(family.architecture, settings)).get, misfits):
+        misfits = _misfits(family.architecture, settings)
+        for name in filter(misfits.get, misfits):
             raise InputError(f"llama.cpp would not follow this model's {name}. Export a folder instead.")
         rope, tensors = _rope_to_gguf(settings.rope_parameters, settings.head_dim, model.max_length)
         keys |= {f"rope.{key}": rope[key] for key in rope}
@@ -195,9 +193,8 @@ def settings_to_gguf(model: Any) -> tuple[dict[str, Any], dict[str, Array]]:
             keys["context_length"] = min(
                 [model.max_length, *filter(None, map(settings.window, range(settings.num_hidden_layers)))]
             )
-    return {"general.architecture": family.architecture} | {
-        f"{family.architecture}.{key}": keys[key] for key in keys
-    }, tensors
+    metadata = {f"{family.architecture}.{key}": value for key, value in keys.items()}
+    return {"general.architecture": family.architecture} | metadata, tensors
 
 
 def config_in(file: Gguf) -> dict[str, Any]:
@@ -205,9 +202,8 @@ def config_in(file: Gguf) -> dict[str, Any]:
     if file.metadata.get("general.type") == "adapter":
         raise InputError(f"{file.path} is an adapter. Give its base as the model, and this as the adapter.")
     architecture = file.metadata.get("general.architecture")
-    if not (
-        kind := next((kind for kind, family in FAMILIES.items() if family.architecture == architecture), None)
-    ):
+    kind = next((kind for kind, family in FAMILIES.items() if family.architecture == architecture), None)
+    if kind is None:
         raise InputError(
             f"{file.path}: the architecture {brief(architecture)} is not supported. Choose from: {', '.join(FAMILIES)}."
         )
@@ -236,7 +232,8 @@ def config_in(file: Gguf) -> dict[str, Any]:
 
 # %% ../../nbs/09_models/15_gguf.ipynb #73ee5351
 def _finite(file: Gguf, name: str) -> Stored:
-    if not math.isfinite(distance(tensor := file.tensors[name], tensor)):
+    tensor = file.tensors[name]
+    if not math.isfinite(distance(tensor, tensor)):
         raise InputError(
             f"{file.path}: {brief(name)} holds values that are not finite. Fetch or export the file again."
         )
@@ -253,7 +250,8 @@ class GgufWeights(SavedWeights):
         self.file, self.family, self.settings = file, family, settings
 
     def take(self, name: str, *shape: int) -> Parameter:
-        super().take(theirs := self.family.tensor_name(name), *shape)
+        theirs = self.family.tensor_name(name)
+        super().take(theirs, *shape)
         tensor = self.family.reordered(name, _finite(self.file, theirs), self.settings, back=True)
         self.file.tensors[theirs].let_go()
         return Parameter(tensor if len(shape) == 2 else tensor.decoded(), requires_grad=False)
@@ -266,9 +264,8 @@ def load_gguf_adapter(model: Any, path: PathLike) -> None:
         file.metadata.get(key)
         for key in ("adapter.type", "general.architecture", "adapter.alora.invocation_tokens")
     ]
-    if about != ["lora", family.architecture, None] or not isinstance(
-        alpha := file.metadata.get("adapter.lora.alpha", 0.0), float
-    ):
+    alpha = file.metadata.get("adapter.lora.alpha", 0.0)
+    if about != ["lora", family.architecture, None] or not isinstance(alpha, float):
         raise InputError(
             f"{path} is not a plain LoRA adapter for a {family.architecture} model. Check the path."
         )

@@ -64,7 +64,9 @@ class GPT2Settings(Settings):
 
 class _Block(Block):
     def __init__(self, c: GPT2Settings, weights: Weights, name: str) -> None:
-        self.head_size, self.dropout, self.drop = c.head_dim, c.attn_pdrop, nn.Dropout(c.resid_pdrop)
+        self.head_size = c.head_dim
+        self.dropout = c.attn_pdrop
+        self.drop = nn.Dropout(c.resid_pdrop)
         self.activation = ACTIVATIONS[c.activation_function]
         self.ln_1, self.ln_2 = (
             layer_norm(weights, f"{name}.ln_{i}", c.n_embd, c.layer_norm_epsilon) for i in (1, 2)
@@ -107,7 +109,8 @@ class GPT2(CausalLM):
         weights = weights or NewWeights()
         self.config = config | {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}
         self.settings = c = GPT2Settings.read(config, "The model's config")
-        self.max_length, self.drop = c.n_positions, nn.Dropout(c.embd_pdrop)
+        self.max_length = c.n_positions
+        self.drop = nn.Dropout(c.embd_pdrop)
         self.transformer = nn.module.holding(
             wte=embedding(weights, "transformer.wte", c.vocab_size, c.n_embd),
             wpe=embedding(weights, "transformer.wpe", c.n_positions, c.n_embd),
@@ -124,13 +127,11 @@ class GPT2(CausalLM):
 
     @classmethod
     def from_file(cls, tensors: dict[str, Any]) -> dict[str, Any]:
-        return {
-            re.sub(r"^(?!transformer\.|lm_head\.)", "transformer.", name): _turned(t)
-            if _is_turned(name, t)
-            else t
-            for name, t in tensors.items()
-            if not name.endswith((".attn.bias", ".attn.masked_bias"))
+        kept = {
+            name: t for name, t in tensors.items() if not name.endswith((".attn.bias", ".attn.masked_bias"))
         }
+        named = {re.sub(r"^(?!transformer\.|lm_head\.)", "transformer.", name): t for name, t in kept.items()}
+        return {name: _turned(t) if _is_turned(name, t) else t for name, t in named.items()}
 
     def to_file(self, tensors: dict[str, Any]) -> dict[str, Any]:
         def turned(tensor: Promise) -> Promise:

@@ -30,7 +30,8 @@ from ..quant.layers import quantize_model
 # %% ../../nbs/09_models/14_loading.ipynb #1377ac61
 def architecture_of(config: dict[str, Any], source: object) -> Any:
     "The class for a config, once the config has been checked."
-    if str(kind := config.get("model_type")) not in ARCHITECTURES:
+    kind = config.get("model_type")
+    if str(kind) not in ARCHITECTURES:
         raise InputError(
             f"{source}: the architecture {brief(kind)} is not supported. "
             f"Choose from: {', '.join(sorted(ARCHITECTURES.keys() - {'entrenar_table'}))}."
@@ -41,12 +42,14 @@ def architecture_of(config: dict[str, Any], source: object) -> Any:
 
 def load_gguf(path: PathLike) -> Any:
     "The [model in a GGUF file](15_gguf.ipynb), with its tokenizer."
-    config = config_in(file := Gguf(path))
+    file = Gguf(path)
+    config = config_in(file)
     architecture, family = ARCHITECTURES[config["model_type"]], FAMILIES[config["model_type"]]
     weights = GgufWeights(file, family, architecture.settings_type.read(config, path))
     model = architecture(config, weights)
     weights.finish()
-    model.source, model.tokenizer = str(file.path.resolve()), from_gguf(file.metadata, path)
+    model.source = str(file.path.resolve())
+    model.tokenizer = from_gguf(file.metadata, path)
     return model
 
 
@@ -69,9 +72,9 @@ def _load_base(source: PathLike, revision: str | None = None) -> Any:
         )
     config = read_json(folder / "config.json")
     model = build(config, read_weights(folder), source)
-    model.source, model.revision = (
-        (name, folder.name) if (name := hub_id(source)) else (str(folder.resolve()), None)
-    )
+    name = hub_id(source)
+    model.source = name or str(folder.resolve())
+    model.revision = folder.name if name else None
     if (folder / "tokenizer.json").exists():
         model.tokenizer = load_tokenizer(folder)
     return model

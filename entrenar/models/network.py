@@ -30,7 +30,8 @@ def head_loss(head: Any, hidden: Tensor, score: fused.Score, places: Array) -> T
     for chunk in fused.token_chunks(len(hidden), head.out_features, hidden.data):
         with narrowed(places[chunk]), mixed_precision("float32"):
             logits = head(inputs[0][chunk])
-            loss += score(chunk, gradient := logits.data.copy())
+            gradient = logits.data.copy()
+            loss += score(chunk, gradient)  # which overwrites the logits with their gradient
             if logits.requires_grad and is_grad_enabled():
                 logits.backward(gradient)
     found = [x.grad for x in inputs]
@@ -51,13 +52,10 @@ class Settings(pydantic.BaseModel):
     @classmethod
     def read(cls, config: dict[str, Any], place: object) -> Self:
         self = parse_settings(cls, cls.prepare(config), place)
-        for name, value in [
-            *self,
-            *(pair for _, part in self if isinstance(part, pydantic.BaseModel) for pair in part),
-        ]:
-            if isinstance(value, int | float) and not abs(value) < (
-                2**31 if isinstance(value, int) else 1e30
-            ):
+        inner = [pair for _, part in self if isinstance(part, pydantic.BaseModel) for pair in part]
+        for name, value in [*self, *inner]:
+            limit = 2**31 if isinstance(value, int) else 1e30
+            if isinstance(value, int | float) and not abs(value) < limit:
                 raise InputError(f"{place}: {name} = {brief(value)} is not supported. Give a smaller number.")
         self.settle(place)
         return self
@@ -97,7 +95,8 @@ class Network(nn.Module):
 
     def __repr__(self) -> str:
         sizes = [(parameter.numel(), parameter.requires_grad) for parameter in self.parameters()]
-        total, trained = sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
+        total = sum(size for size, _ in sizes)
+        trained = sum(size for size, trains in sizes if trains)
         about = f"{near(self.source or 'A new model')}: {total:,} parameters, {trained:,} of them trainable"
         return f"{printable(about)}\n{super().__repr__()}"
 

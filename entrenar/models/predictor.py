@@ -13,6 +13,7 @@ import numpy as np
 
 from .. import nn
 from ..autograd import Tensor, no_grad
+from ..base.errors import InputError, brief
 from ..base.files import PathLike
 from ..data.features import Features
 from ..data.loader import Loader
@@ -22,6 +23,14 @@ from ..kernels import Array
 from .network import Network
 
 # %% ../../nbs/09_models/10_predictor.ipynb #f29b20af
+def _row(given: Any, number: int) -> Row:
+    if not hasattr(given, "keys"):
+        raise InputError(
+            f"Row {number} is {brief(given)}. Give a list of dictionaries, from column to value, such as a DataFrame's to_dict('records')."
+        )
+    return Row(dict(given), f"Row {number}")
+
+
 class Predictor(Network):
     "A model that gives a class or a number for each row."
 
@@ -29,34 +38,33 @@ class Predictor(Network):
 
     def loss(self, batch: Any) -> tuple[Tensor, int]:
         "The summed loss of a batch, and its number of rows."
-        out, target = self.head(self.before_head(batch)), self.features.target
+        out = self.head(self.before_head(batch))
+        target = self.features.target
         if self.features.task == "regression":
-            return nn.functional.mse_loss(
-                out[:, 0], (batch.labels - target.mean) / target.scale, reduction="sum"
-            ), len(out)
+            standard = (batch.labels - target.mean) / target.scale
+            return nn.functional.mse_loss(out[:, 0], standard, reduction="sum"), len(out)
         return nn.functional.cross_entropy(out, batch.labels, reduction="sum"), len(out)
 
     @no_grad()
     def outputs(self, batch: Any) -> Array:
         "Each row's logits, or its number in the target's own units."
-        out, target = self.head(self.before_head(batch)).numpy(), self.features.target
-        return (
-            out[:, 0].astype(np.float64) * target.scale + target.mean
-            if self.features.task == "regression"
-            else out
-        )
+        out = self.head(self.before_head(batch)).numpy()
+        target = self.features.target
+        if self.features.task == "regression":
+            return out[:, 0].astype(np.float64) * target.scale + target.mean
+        return out
 
     def predict(self, rows: PathLike | Iterable[Mapping[str, Any]] | Table) -> list[Any]:
         "A class or a number for each row of a data file, or for each dictionary."
         if isinstance(rows, PathLike):
             rows = Table(read_rows(rows), rows)
         elif not isinstance(rows, Table):
-            rows = Table((Row(dict(row), f"Row {n}") for n, row in enumerate(rows, 1)), "The data")
-        classes, found = self.features.target.vocabulary, dict[int, Any]()
+            rows = Table((_row(row, n) for n, row in enumerate(rows, 1)), "The data")
+        classes = self.features.target.vocabulary
+        found = dict[int, Any]()
+        loader = Loader(self.features.dataset([rows], labelled=False), 256, shuffle=False)
         with nn.module.evaluating(self):
-            for batch in Loader(self.features.dataset([rows], labelled=False), 256, shuffle=False).counted(
-                "Predicting"
-            ):
+            for batch in loader.counted("Predicting"):
                 out, numbers = self.outputs(batch), vars(batch)["rows"]
                 found.update(zip(numbers, [classes[i] for i in out.argmax(-1)] if classes else out.tolist()))
         return [found[row] for row in range(len(rows))]

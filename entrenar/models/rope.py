@@ -68,12 +68,9 @@ class Rope(pydantic.BaseModel, extra="forbid"):
 
     def angles(self, positions: Array, head_size: int, limit: int) -> tuple[Array, Array]:
         "The cosines and sines [T, D / 2] for tokens at these positions."
-        turned = positions.astype(np.float32)[:, None] * self.frequencies(
-            head_size, limit, positions.max(initial=0) + 1
-        )
-        gain = (
-            (self.attention_factor or 1 + 0.1 * math.log(max(1, self.factor)))
-            if self.rope_type == "yarn"
-            else 1.0
-        )
+        frequencies = self.frequencies(head_size, limit, positions.max(initial=0) + 1)
+        turned = positions.astype(np.float32)[:, None] * frequencies
+        gain = 1.0
+        if self.rope_type == "yarn":
+            gain = self.attention_factor or 1 + 0.1 * math.log(max(1, self.factor))
         return gain * np.cos(turned), gain * np.sin(turned)

@@ -40,7 +40,8 @@ class TableModel(Predictor):
 
     def __init__(self, config: dict[str, Any], weights: Weights | None = None) -> None:
         settings = TableConfig.read(config, "The model's config")
-        self.config, self.features = settings.model_dump(), settings.features
+        self.config = settings.model_dump()
+        self.features = settings.features
         outputs = 1 if self.features.task == "regression" else self.features.target.width
         widths = [sum(column.width for column in self.features.inputs), *settings.layers, outputs]
         self.layers = nn.ModuleList(
@@ -58,7 +59,8 @@ class TableModel(Predictor):
 
     def _hidden(self, x: Tensor, states: list[Tensor]) -> Tensor:
         for layer in list(self.layers)[:-1]:
-            states.append(x := layer(x).relu())
+            x = layer(x).relu()
+            states.append(x)
         return x
 
     def forward(self, x: Tensor) -> Tensor:

@@ -13,9 +13,8 @@ import numpy as np
 
 # %% ../../nbs/14_monitor/01_plots.ipynb #ce001590
 def _curve(records: Sequence[dict[str, Any]], name: str) -> tuple[Any, Any]:
-    points = np.array([(r["step"], r[name]) for r in records if np.isfinite(r.get(name, np.nan))]).reshape(
-        -1, 2
-    )
+    finite = [(r["step"], r[name]) for r in records if np.isfinite(r.get(name, np.nan))]
+    points = np.array(finite).reshape(-1, 2)
     if len(points) > 500:
         points = np.array([part.mean(axis=0) for part in np.array_split(points, 500)])
     return points[:, 0], points[:, 1]

@@ -105,9 +105,11 @@ th { white-space: nowrap } .scroll, pre { overflow-x: auto } pre { background: #
 def _confusion(summary: dict[str, Any]) -> dict[str, Any]:
     if not (found := summary.get("confusion")):
         return {}
-    counts, totals = Counter[tuple[int, int]](), Counter[int]()
+    counts = Counter[tuple[int, int]]()
+    totals = Counter[int]()
     for true, chosen, count in found["counts"]:
-        counts[true, chosen], totals[true] = count, totals[true] + count
+        counts[true, chosen] = count
+        totals[true] += count
     mistakes = [(true, chosen, count) for (true, chosen), count in counts.most_common() if true != chosen]
     return found | {"counts": counts, "totals": totals, "mistakes": mistakes[:10]}
 

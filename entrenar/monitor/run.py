@@ -100,9 +100,8 @@ class Run:
         try:
             pairs = json.loads(line).items() if line.strip() else ()
             record = {k: float(v) if v in ("nan", "inf", "-inf") else v for k, v in pairs}
-            math.hypot(
-                *(record[name] for name in ("step", "loss", "val_loss") if name in record)
-            )  # numbers, or it fails
+            for name in record.keys() & {"step", "loss", "val_loss"}:
+                math.isfinite(record[name])  # it fails on what is not a number
         except (ValueError, AttributeError, TypeError, OverflowError, RecursionError):
             raise InputError(
                 f"{self.path / 'metrics.jsonl'}, line {len(self._records) + 1} is damaged. Remove it."
@@ -128,11 +127,8 @@ class Run:
         if summary["process"]["host"] == socket.gethostname():
             return self.summary["status"].replace("running", "dead")  # it may have finished just now
         silent = time.time() - max(file.stat().st_mtime for file in self.path.rglob("*.json*"))
-        return (
-            "dead"
-            if silent > max([1800, *(20 * step["seconds"] for step in self.steps[-10:])])
-            else "running"
-        )
+        patience = max([1800, *(20 * step["seconds"] for step in self.steps[-10:])])
+        return "dead" if silent > patience else "running"
 
     @property
     def history(self) -> Any:

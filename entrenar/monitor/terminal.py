@@ -46,7 +46,9 @@ def pace(steps: Sequence[Record], total_steps: float) -> tuple[float, float]:
 
 
 def _progress(run: Run, summary: dict[str, Any]) -> dict[str, str]:
-    steps, total, running = run.steps, summary["total_steps"], run.status == "running"
+    steps = run.steps
+    total = summary["total_steps"]
+    running = run.status == "running"
     if not steps:
         return {}
     speed, left = pace(steps, total or 0)

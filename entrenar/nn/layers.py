@@ -60,7 +60,8 @@ class Embedding(_Weighted):
     def __init__(self, num_embeddings: int, embedding_dim: int, padding_idx: int | None = None) -> None:
         self.weight = Parameter(generator.standard_normal((num_embeddings, embedding_dim), np.float32))
         if padding_idx is not None:
-            self.padding_idx, self.weight.data[padding_idx] = padding_idx, 0
+            self.padding_idx = padding_idx
+            self.weight.data[padding_idx] = 0
 
     def forward(self, input: Any) -> Tensor:
         return functions.embedding(input, self.weight, self.padding_idx)
@@ -70,7 +71,8 @@ class RMSNorm(_Weighted):
     "Scale the last axes to a root mean square of 1, then by a learned weight."
 
     def __init__(self, normalized_shape: int | Sequence[int], eps: float | None = None) -> None:
-        self.weight, self.eps = Parameter(np.ones(normalized_shape, np.float32)), eps
+        self.weight = Parameter(np.ones(normalized_shape, np.float32))
+        self.eps = eps
 
     def forward(self, input: Tensor) -> Tensor:
         return fused.norm(
@@ -84,7 +86,8 @@ class LayerNorm(_Weighted):
     def __init__(
         self, normalized_shape: int | Sequence[int], eps: float = 1e-5, *, bias: bool = True
     ) -> None:
-        self.weight, self.eps = Parameter(np.ones(normalized_shape, np.float32)), eps
+        self.weight = Parameter(np.ones(normalized_shape, np.float32))
+        self.eps = eps
         self.bias = Parameter(np.zeros(normalized_shape, np.float32)) if bias else None
 
     def forward(self, input: Tensor) -> Tensor:

@@ -18,11 +18,8 @@ from ..kernels import Array
 # %% ../../nbs/04_optim/02_clipping.ipynb #8d953bc7
 def gradients_of(parameters: Tensor | Iterable[Tensor]) -> list[Array]:
     "The gradient arrays of those parameters that have one."
-    return [
-        p.grad.data
-        for p in ([parameters] if isinstance(parameters, Tensor) else parameters)
-        if p.grad is not None
-    ]
+    tensors = [parameters] if isinstance(parameters, Tensor) else parameters
+    return [tensor.grad.data for tensor in tensors if tensor.grad is not None]
 
 
 def clip_grad_norm_(parameters: Tensor | Iterable[Tensor], max_norm: float) -> Tensor:

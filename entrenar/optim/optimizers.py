@@ -40,10 +40,11 @@ class Optimizer:
     def add_param_group(self, param_group: Group) -> None:
         "Add parameters, with any settings that differ from the defaults."
         params = param_group["params"]
-        group = (
-            self.defaults | param_group | {"params": [params] if isinstance(params, Tensor) else list(params)}
-        )
-        for name in group.keys() - {"params", "name", "initial_lr", *self.defaults}:
+        params = [params] if isinstance(params, Tensor) else list(params)
+        if not all(isinstance(parameter, Tensor) for parameter in params):
+            raise InputError("An optimizer needs a list of parameters, such as model.parameters().")
+        group = self.defaults | param_group | {"params": params}
+        for name in self._foreign(group):
             raise InputError(f"{type(self).__name__} has no setting '{name}'. {suggest(name, self.defaults)}")
         for name in self.defaults:
             limit = 1 if name == "betas" else math.inf
@@ -53,6 +54,10 @@ class Optimizer:
         if len(set(map(id, every))) < len(every):
             raise InputError("A parameter was given to the optimizer twice. Give each once.")
         self.param_groups.append(group)
+
+    def _foreign(self, group: Group) -> list[str]:
+        "The keys of a group that mean nothing to this optimizer."
+        return sorted(group.keys() - {"params", "name", "initial_lr", *self.defaults})
 
     def __repr__(self) -> str:
         groups = [
@@ -76,12 +81,10 @@ class Optimizer:
         for group in self.param_groups:
             for parameter in group["params"]:
                 if parameter.grad is not None:
-                    gradient = kernels.as_array(array_of(parameter.grad), parameter.dtype).reshape(
-                        parameter.shape
-                    )
+                    gradient = kernels.as_array(array_of(parameter.grad), parameter.dtype)
                     state = self.state.setdefault(parameter, {"step": 0})
                     state["step"] += 1
-                    self.update(parameter.data, gradient, state, group)
+                    self.update(parameter.data, gradient.reshape(parameter.shape), state, group)
 
     def update(self, weight: Array, gradient: Array, state: dict[str, Any], group: Group) -> None:
         "Change one `weight` in place. `state['step']` counts from 1."
@@ -99,12 +102,16 @@ class Optimizer:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         "Continue from what `state_dict` returned."
-        parameters, groups = self.parameters(), state_dict["param_groups"]
-        if [len(group["params"]) for group in groups] != [
-            len(group["params"]) for group in self.param_groups
-        ]:
+        parameters = self.parameters()
+        groups = state_dict["param_groups"]
+        theirs, ours = ([len(group["params"]) for group in each] for each in (groups, self.param_groups))
+        if theirs != ours:
             raise InputError(
                 "The saved optimizer had other parameter groups. Build this one in the same way."
+            )
+        for name in self._foreign(groups[0]):
+            raise InputError(
+                f"The saved optimizer has '{name}', and {type(self).__name__} has not. Use the same kind."
             )
         state = {
             parameters[int(number)]: copy.deepcopy(saved) for number, saved in state_dict["state"].items()
@@ -150,8 +157,18 @@ class SGD(Optimizer):
         kernels.sgd(weight, gradient, velocity, *numbers, bool(group["nesterov"]))
 
 # %% ../../nbs/04_optim/00_optimizers.ipynb #3d8013e0
-def _adam(weight: Array, gradient: Array, state: dict[str, Any], group: Group, *rates: float) -> None:
-    (beta1, beta2), t, (lr, decay, shrink) = group["betas"], state["step"], rates
+def _adam(
+    weight: Array,
+    gradient: Array,
+    state: dict[str, Any],
+    group: Group,
+    lr: float,
+    decay: float,
+    shrink: float,
+) -> None:
+    "Add `decay` times the weight to the gradient, multiply the weight by `shrink`, and take Adam's step."
+    beta1, beta2 = group["betas"]
+    t = state["step"]
     moments = [_slot(state, name, weight) for name in ("exp_avg", "exp_avg_sq")]
     most = _slot(state, "max_exp_avg_sq", weight, group.get("amsgrad"))
     numbers = lr / (1 - beta1**t), decay, shrink, 1 - beta1, 1 - beta2, (1 - beta2**t) ** -0.5, group["eps"]
@@ -197,7 +214,9 @@ class LAMB(Optimizer):
 
     def update(self, weight: Array, gradient: Array, state: dict[str, Any], group: Group) -> None:
         direction = weight.copy()
-        _adam(direction, gradient, state, group, -1, 0, group["weight_decay"])
+        _adam(
+            direction, gradient, state, group, lr=-1, decay=0, shrink=group["weight_decay"]
+        )  # which makes it u
         size, length = self._over_shards(kernels.sum_of_squares(weight), kernels.sum_of_squares(direction))
         still = (size == 0) | (length == 0)
         trust = np.where(still, 1.0, np.sqrt(size / (length + still)))
@@ -217,14 +236,8 @@ class RMSprop(Optimizer):
     def update(self, weight: Array, gradient: Array, state: dict[str, Any], group: Group) -> None:
         wanted = {"square_avg": True, "grad_avg": group["centered"], "momentum_buffer": group["momentum"]}
         slots = [_slot(state, name, weight, flag) for name, flag in wanted.items()]
-        numbers = (
-            group["lr"],
-            group["weight_decay"],
-            group["alpha"],
-            1 - group["alpha"],
-            group["momentum"],
-            group["eps"],
-        )
+        alpha = group["alpha"]
+        numbers = group["lr"], group["weight_decay"], alpha, 1 - alpha, group["momentum"], group["eps"]
         kernels.rmsprop(weight, gradient, *slots, *map(float, numbers))
 
 

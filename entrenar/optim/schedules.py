@@ -8,12 +8,30 @@ __all__ = ['LRScheduler', 'ConstantLR', 'LinearLR', 'CosineAnnealingLR', 'StepLR
 
 # %% ../../nbs/04_optim/01_schedules.ipynb #745fe0c3
 import math
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from dataclasses import KW_ONLY, dataclass, fields
+from numbers import Real
+from typing import Any, Literal, get_args, get_origin
 
+from ..base.errors import InputError, brief
 from .optimizers import Optimizer
 
 # %% ../../nbs/04_optim/01_schedules.ipynb #6d6574fe
+_DIVISORS = ("T_max", "step_size", "total_steps", "div_factor", "final_div_factor")
+
+
+def _check(name: str, value: Any, kind: Any) -> None:
+    "Refuse a setting that would fail in the middle of a run, or turn the rate negative."
+    if get_origin(kind) is Literal:
+        if value not in get_args(kind):
+            raise InputError(f"{name} must be {' or '.join(map(repr, get_args(kind)))}, not {brief(value)}.")
+    elif name != "optimizer" and value is not None:
+        divides = name in _DIVISORS
+        if not isinstance(value, Real) or not float(value) >= 0 or (divides and not value):
+            raise InputError(
+                f"{name} must be a number {'above' if divides else 'from'} 0, not {brief(value)}."
+            )
+
+
 @dataclass(eq=False)
 class LRScheduler:
     "The base of every schedule. Subclasses define `rate`."
@@ -24,8 +42,11 @@ class LRScheduler:
     warmup_start_lr: float = 0.0
 
     def __post_init__(self) -> None:
-        for group in self.optimizer.param_groups:
-            group.setdefault("initial_lr", group["lr"])
+        ours = (
+            type(self).__module__ == LRScheduler.__module__
+        )  # a user's subclass may have settings of any kind
+        for setting in fields(self if ours else LRScheduler):
+            _check(setting.name, getattr(self, setting.name), setting.type)
         self.seek(0)
 
     def rate(self, base: float, t: float) -> float:
@@ -36,11 +57,11 @@ class LRScheduler:
         "Set the rates for when `steps` steps are done."
         self.last_epoch = steps
         for group in self.optimizer.param_groups:
-            group["lr"] = self.rate(group["initial_lr"], max(0, steps - self.warmup_steps))
+            group.setdefault("initial_lr", group["lr"])
+            rate = self.rate(group["initial_lr"], max(0, steps - self.warmup_steps))
             if steps < self.warmup_steps:
-                group["lr"] = (
-                    self.warmup_start_lr + (group["lr"] - self.warmup_start_lr) * steps / self.warmup_steps
-                )
+                rate = self.warmup_start_lr + (rate - self.warmup_start_lr) * steps / self.warmup_steps
+            group["lr"] = rate
 
     def step(self) -> None:
         "Move on by one step."
@@ -78,9 +99,8 @@ class LinearLR(LRScheduler):
     total_iters: float = 5
 
     def rate(self, base: float, t: float) -> float:
-        return base * (
-            self.start_factor + (self.end_factor - self.start_factor) * min(1, t / self.total_iters)
-        )
+        share = t / self.total_iters if t < self.total_iters else 1
+        return base * (self.start_factor + (self.end_factor - self.start_factor) * share)
 
 
 @dataclass(eq=False)
@@ -131,11 +151,13 @@ class OneCycleLR(LRScheduler):
     final_div_factor: float = 1e4
 
     def _cycle(self, t: float, first: float, middle: float, last: float) -> float:
-        turn, end = self.pct_start * self.total_steps - 1, self.total_steps - 1
+        turn = self.pct_start * self.total_steps - 1
+        end = self.total_steps - 1
         if t < turn:
             start, stop, share = first, middle, t / turn
         else:
-            start, stop, share = middle, last, min(1, (t - turn) / (end - turn)) if end > turn else 0
+            start, stop = middle, last
+            share = min(1, (t - turn) / (end - turn)) if end > turn else 0
         eased = {"cos": (1 - math.cos(math.pi * share)) / 2, "linear": share}[self.anneal_strategy]
         return start + (stop - start) * eased
 
@@ -175,6 +197,11 @@ class ReduceLROnPlateau(LRScheduler):
     def rate(self, base: float, t: float) -> float:
         return max(base * self.factor**self.cuts, min(base, self.min_lr))
 
+    @property
+    def _unheard(self) -> bool:
+        "Whether no metric has been reported yet."
+        return self.best is None and not (self.stalled or self.cuts)
+
     def _improves(self, value: float) -> bool:
         if self.best is None:
             return math.isfinite(value)
@@ -184,11 +211,14 @@ class ReduceLROnPlateau(LRScheduler):
     def step(self, metrics: float | None = None) -> None:
         if metrics is None:
             return super().step()
-        self.best, self.stalled = (
-            (float(metrics), 0) if self._improves(float(metrics)) else (self.best, self.stalled + 1)
-        )
+        if self._improves(float(metrics)):
+            self.best, self.stalled = float(metrics), 0
+        else:
+            self.stalled += 1
         if self.cooling:
             self.cooling, self.stalled = self.cooling - 1, 0
         if self.stalled > self.patience:
-            self.cuts, self.cooling, self.stalled = self.cuts + 1, self.cooldown, 0
+            self.cuts = self.cuts + 1
+            self.cooling = self.cooldown
+            self.stalled = 0
         self.seek(self.last_epoch)

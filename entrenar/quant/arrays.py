@@ -36,7 +36,8 @@ def format_named(type: str) -> str:
 # %% ../../nbs/05_quant/01_arrays.ipynb #0a785baa
 def fitting(format: str, width: int) -> str:
     "`format`, or its fallback for rows of this width."
-    if not isinstance(packing := packing_of(format), Blocks) or width % packing.values == 0:
+    packing = packing_of(format)
+    if not isinstance(packing, Blocks) or width % packing.values == 0:
         return format
     return fitting(BLOCK_TYPES[format].fallback if format in BLOCK_TYPES else "float16", width)
 
@@ -65,13 +66,12 @@ def convert(name: str, source: Stored, format: str, rounding: Rounding | None = 
     with refusing_overflow(name, format):
         if rounding:
             result = rounding(source.decoded())
+        elif (source.format, format) == ("int4_g32", "q4_0"):
+            result = _as_q4_0(source)
         else:
-            result = (
-                _as_q4_0(source)
-                if (source.format, format) == ("int4_g32", "q4_0")
-                else encode(source, format)
-            )
-        if not math.isfinite(error := distance(source, result)):
+            result = encode(source, format)
+        error = distance(source, result)
+        if not math.isfinite(error):
             raise OverflowError(format)
     return result, error
 
@@ -115,7 +115,8 @@ def quantize(
     array: Any, type: str, *, method: str | None = None, percentile: float | None = None
 ) -> Quantized:
     "Quantize along the last axis. For an int or uint type, `method` is min_max (the default), percentile or mse."
-    format, values = format_named(type), np.atleast_1d(np.asarray(array))
+    format = format_named(type)
+    values = np.atleast_1d(np.asarray(array))
     if not values.size or values.dtype.kind not in "fiu":
         raise InputError(
             f"There is nothing to quantize in an array of {values.size} {values.dtype} values. Give real numbers."
@@ -124,7 +125,8 @@ def quantize(
         layout(format, values.shape)
     except ValueError as error:
         raise InputError(f"{error}. Reshape the array, or choose another type.") from None
-    source, rounding = Stored.of(values), _rounding(format, method, percentile)
+    source = Stored.of(values)
+    rounding = _rounding(format, method, percentile)
     if rounding or format in BYTES_PER_VALUE:
         return Quantized(convert("The array", source, format, rounding)[0])
     with refusing_overflow("The array", format):

@@ -35,14 +35,17 @@ def inner_layers(model: nn.Module) -> dict[str, nn.Linear]:
 
 def quantize_model(model: Model, type: str = "nf4", exclude: Sequence[str] = ()) -> Model:
     "Freeze and quantize the weights of a model's linear layers, but for the head and the modules that `exclude` names."
-    format, paths = format_named(type), [f".{path}." for path, _ in model.named_modules()]
+    exclude = [exclude] if isinstance(exclude, str) else exclude
+    format = format_named(type)
+    paths = [f".{path}." for path, _ in model.named_modules()]
     for name in exclude:
         if not any(f".{name}." in path for path in paths):
             raise InputError(
                 f"No module is named {brief(name)}. Give a part of a path, such as down_proj or layers.0."
             )
     for path, layer in counted(inner_layers(model).items(), "Quantizing layers"):
-        source, device = Stored.of(layer.weight.storage), layer.device
+        source = Stored.of(layer.weight.storage)
+        device = layer.device
         if not packing_of(source.format) and not any(f".{name}." in f".{path}." for name in exclude):
             with refusing_overflow(f"{path}.weight", format):
                 layer.weight = Parameter(
@@ -50,10 +53,8 @@ def quantize_model(model: Model, type: str = "nf4", exclude: Sequence[str] = ())
                 )
             source.let_go()
             layer.to(device)
-            vars(model)["quantized_as"] = {
-                "type": format,
-                "exclude": list(exclude),
-            }  # for an adapter to record
+            # An adapter records this.
+            vars(model)["quantized_as"] = {"type": format, "exclude": list(exclude)}
     return model
 
 # %% ../../nbs/05_quant/02_layers.ipynb #b8a050ed

@@ -34,7 +34,8 @@ def _least_error(affine: Affine, x: Array, widest: Array) -> Array:
     best, least = widest, np.array(np.inf)
     for ranges in (0.93**n * widest for n in range(20)):
         errors = affine.pack(x, ranges)[1]
-        best, least = np.where(errors < least, ranges, best), np.minimum(errors, least)
+        best = np.where(errors < least, ranges, best)
+        least = np.minimum(errors, least)
     return best
 
 
@@ -89,9 +90,8 @@ class Inputs:
     def observe(self, x: Array) -> None:
         "Take in a batch [rows, channels]."
         channels = np.ascontiguousarray(x.reshape(-1, x.shape[-1]).T, np.float32)
-        sizes = np.abs(find_ranges(Affine("int4_channel"), channels, self.method, self.percentile)).max(0)[
-            :, 0
-        ]
+        ranges = find_ranges(Affine("int4_channel"), channels, self.method, self.percentile)
+        sizes = np.abs(ranges).max(0)[:, 0]
         self.batches += 1
         share = 0.1 if self.method == "moving_average" and self.batches > 1 else 1 / self.batches
         self.sizes = (

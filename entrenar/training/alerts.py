@@ -26,10 +26,8 @@ class Alert(Callback):
     patience: int = 100
 
     def __post_init__(self) -> None:
-        if self.condition not in ("non_finite_loss", "exploding_gradient", "stall") or self.action not in (
-            "warn",
-            "halt",
-        ):
+        known = self.condition in ("non_finite_loss", "exploding_gradient", "stall")
+        if not known or self.action not in ("warn", "halt"):
             raise InputError(
                 "An alert's condition is non_finite_loss, exploding_gradient or stall, and its action warn or halt."
             )
@@ -41,9 +39,8 @@ class Alert(Callback):
         self.waited += 1
         if math.isfinite(loss):
             self.smoothed = loss if self.smoothed is None else self.smoothed + 0.05 * (loss - self.smoothed)
-            if self.lowest is None or self.smoothed < self.lowest - (self.threshold or 0) - 1e-6 * abs(
-                self.lowest
-            ):
+            margin = (self.threshold or 0) + 1e-6 * abs(self.lowest or 0)  # rounding is no gain
+            if self.lowest is None or self.smoothed < self.lowest - margin:
                 self.lowest, self.waited = self.smoothed, 0
         return self.waited >= self.patience
 
@@ -51,9 +48,8 @@ class Alert(Callback):
         if self.condition == "non_finite_loss":
             return None if math.isfinite(record["loss"]) else f"the loss is {record['loss']}"
         if self.condition == "stall":
-            return (
-                f"the loss has not fallen for {self.waited} steps" if self._stalled(record["loss"]) else None
-            )
+            stalled = self._stalled(record["loss"])
+            return f"the loss has not fallen for {self.waited} steps" if stalled else None
         limit = 100 if self.threshold is None else self.threshold
         exploded = not record["grad_norm"] <= limit and record.get("skipped") != "gradient overflow"
         return f"the gradient norm is {record['grad_norm']:.3g}, above {limit:g}" if exploded else None

@@ -6,6 +6,7 @@
 __all__ = ['save_checkpoint', 'is_whole', 'load_weights', 'load_checkpoint', 'Checkpoints']
 
 # %% ../../nbs/17_training/04_checkpoints.ipynb #3600a838
+import itertools
 import time
 import zlib
 from dataclasses import asdict
@@ -22,7 +23,7 @@ from ..formats.safetensors import Promise, Safetensors, save_safetensors, values
 from ..monitor.run import FORMAT_VERSION, Record, check_version
 from .loop import Callback, Trainer
 from .tuner import candidates
-from .validation import Best
+from .validation import Best, Validation
 
 # %% ../../nbs/17_training/04_checkpoints.ipynb #99f46360
 _FILES = ("weights.safetensors", "optimizer.safetensors")
@@ -37,13 +38,11 @@ def _checksum(path: Path) -> int:
 
 
 def _trained(trainer: Trainer) -> dict[str, Any]:
-    return {
-        name: parameter for name, parameter in trainer.trained.named_parameters() if parameter.requires_grad
-    } | {
-        name: array
-        for callback in trainer.callbacks
-        for name, array in getattr(callback, "buffers", {}).items()
-    }
+    "The parameters that train, and the arrays that any callback keeps as `buffers`."
+    found: dict[str, Any] = {name: p for name, p in trainer.trained.named_parameters() if p.requires_grad}
+    for callback in trainer.callbacks:
+        found |= getattr(callback, "buffers", {})
+    return found
 
 
 def _promised(weight: Any) -> Promise:
@@ -86,7 +85,7 @@ def is_whole(folder: Path) -> bool:
     "Whether a checkpoint is as it was written."
     try:
         state = read_json(folder / "state.json")
-        if state["format_version"] != FORMAT_VERSION:
+        if state["format_version"] != FORMAT_VERSION:  # loading it will say so
             return True
         if state.pop("checksum", None) not in (None, zlib.crc32(to_json(state).encode())):
             return False
@@ -97,10 +96,9 @@ def is_whole(folder: Path) -> bool:
 
 def load_weights(trainer: Trainer, folder: Path) -> None:
     "Set the trained weights to a checkpoint's."
-    saved, own = Safetensors(folder / _FILES[0]), _trained(trainer)
-    if {name: tensor.shape for name, tensor in saved.items()} != {
-        name: array.shape for name, array in own.items()
-    }:
+    saved = Safetensors(folder / _FILES[0])
+    own = _trained(trainer)
+    if saved.keys() != own.keys() or any(saved[name].shape != own[name].shape for name in own):
         raise InputError(
             f"{folder} holds other weights than this model trains. Build the model as it was built then."
         )
@@ -122,13 +120,11 @@ def load_checkpoint(trainer: Trainer, folder: Path) -> None:
         nested.setdefault(number, {})[name] = value
     trainer._load_optimizer({"state": nested, "param_groups": state["optimizer"]["param_groups"]})
     trainer.load_state_dict(state["trainer"])
-    for choice in [
-        type(kernels.tuning)(),
-        *candidates(same_bits=False),
-    ]:  # a panel of another size might not fit its memory
-        vars(kernels.tuning).update(
-            {name: value for name, value in vars(choice).items() if state["kernels"].get(name) == value}
-        )
+    # Only settings that we would choose ourselves: a panel of another size might not fit its memory.
+    for choice in [kernels.Tuning(), *candidates(same_bits=False)]:
+        for name, value in vars(choice).items():
+            if state["kernels"].get(name) == value:
+                setattr(kernels.tuning, name, value)
 
 # %% ../../nbs/17_training/04_checkpoints.ipynb #0d8bc8b4
 class Checkpoints(Callback):
@@ -138,7 +134,12 @@ class Checkpoints(Callback):
         self, folder: PathLike, *, save_every: int | None = None, keep_last: int | None = None, save_best: bool = False,
         metric: str = "loss", mode: str | None = None, save_last: bool = True,
     ) -> None:  # fmt: skip
-        self.folder, self.save_every, self.save_last = Path(folder), save_every, save_last
+        for name, count in ("save_every", save_every), ("keep_last", keep_last):
+            if count is not None and count < 1:
+                raise InputError(f"{name} must be at least 1, not {count}.")
+        self.folder = Path(folder)
+        self.save_every = save_every
+        self.save_last = save_last
         self.keep_last = keep_last or (None if save_every else 1)
         self.best = Best(metric, mode) if save_best else None
         self._saved_step, self._saved_at = 0, time.monotonic()
@@ -150,10 +151,12 @@ class Checkpoints(Callback):
     def resume(self, trainer: Trainer) -> bool:
         "Load the last whole checkpoint, and say whether there was one."
         for step in reversed(self.steps()):
-            if is_whole(folder := self.folder / f"step-{step}"):
+            folder = self.folder / f"step-{step}"
+            if is_whole(folder):
                 with relying_on(folder / "state.json"):
                     load_checkpoint(trainer, folder)
-                    self._saved_step, best = step, self.folder / f"step-{self._best_step or step}"
+                    self._saved_step = step
+                    best = self.folder / f"step-{self._best_step or step}"
                 if best != folder and not is_whole(best):
                     raise InputError(
                         f"{best} held the best weights, and is damaged or gone. Restore it, or start over."
@@ -169,11 +172,23 @@ class Checkpoints(Callback):
 
     def _save(self, trainer: Trainer) -> None:
         save_checkpoint(trainer, self.folder / f"step-{trainer.step}")
-        self._saved_step, self._saved_at = trainer.step, time.monotonic()
+        self._saved_step = trainer.step
+        self._saved_at = time.monotonic()
         earlier = [step for step in self.steps() if step <= trainer.step]
         for step in earlier[: -self.keep_last] if self.keep_last else ():
             if step != self._best_step:
                 remove(self.folder / f"step-{step}")
+
+    def on_start(self, trainer: Trainer) -> None:
+        later = itertools.dropwhile(lambda callback: callback is not self, trainer.callbacks)
+        if any(isinstance(callback, Validation) for callback in later):
+            raise InputError(
+                "A checkpoint would miss its step's validation. Put Checkpoints last in the callbacks."
+            )
+        if not trainer.step and any(is_whole(self.folder / f"step-{step}") for step in self.steps()):
+            raise InputError(
+                f"{self.folder} holds an earlier run's checkpoints. Call resume(trainer) first, or choose another folder."
+            )
 
     def on_validation(self, trainer: Trainer, record: Record) -> None:
         if self.best:
@@ -193,6 +208,8 @@ class Checkpoints(Callback):
             self._save(trainer)
 
     def on_end(self, trainer: Trainer) -> None:
+        if trainer.finished and self.best and self._best_step is None:
+            say(f"Warning: save_best had no effect, since no validation gave a finite {self.best.key}.")
         if trainer.finished and self._best_step is not None and self._best_step <= self._saved_step:
             load_weights(trainer, self.folder / f"step-{self._best_step}")
 

@@ -6,6 +6,7 @@
 __all__ = ['locked', 'outputs_in', 'sweep', 'RunLog']
 
 # %% ../../nbs/17_training/07_folder.ipynb #31ffd3ba
+import itertools
 import math
 import os
 import time
@@ -28,22 +29,9 @@ from .progress import unit_of
 
 # %% ../../nbs/17_training/07_folder.ipynb #9b37f072
 _OURS = (
-    "adapter",
-    "model",
-    "quantized",
-    "model.gguf",
-    "model.Modelfile",
-    "checkpoints",
-    "folds",
-    "tensorboard",
-    "report.html",
-    "check.json",
-    "trace.json",
-    "trace.*.json",
-    "metrics.jsonl",
-    "summary.json",
-    "manifest.yaml",
-)
+    "adapter", "model", "quantized", "model.gguf", "model.Modelfile", "checkpoints", "folds", "tensorboard",
+    "report.html", "check.json", "trace.json", "trace.*.json", "metrics.jsonl", "summary.json", "manifest.yaml",
+)  # fmt: skip
 
 
 @contextmanager
@@ -72,8 +60,9 @@ def outputs_in(folder: Path) -> list[Path]:
 
 def sweep(folder: Path) -> None:
     "Remove what a killed run left half written."
-    for pattern in ".*.partial", ".*.old", "checkpoints/.*.partial", "checkpoints/.*.old":
-        for leftover in folder.glob(pattern):
+    temporary = ".*." + "[0-9a-f]" * 8  # as `atomic` names them
+    for place, end in itertools.product((folder, folder / "checkpoints"), ("partial", "old")):
+        for leftover in place.glob(f"{temporary}.{end}"):
             remove(leftover)
 
 # %% ../../nbs/17_training/07_folder.ipynb #8e7f170e
@@ -81,7 +70,9 @@ class RunLog(Callback):
     "Write `metrics.jsonl` and `summary.json`."
 
     def __init__(self, folder: Path, about: dict[str, Any]) -> None:
-        self.folder, self.length, self._path = folder, 0, folder / "metrics.jsonl"
+        self.folder = folder
+        self.length = 0
+        self._path = folder / "metrics.jsonl"
         self.summary: dict[str, Any] = {"format_version": FORMAT_VERSION, "status": "running"} | about
 
     def update(self, **changes: Any) -> None:
@@ -127,12 +118,10 @@ class RunLog(Callback):
     def on_start(self, trainer: Trainer) -> None:
         with self._path.open("ab") as log:
             log.truncate(min(self.length, log.tell()))
-        timed = math.isfinite(trainer.duration)
-        self.update(
-            **{"deadline": time.time() + trainer.duration - trainer.seconds}
-            if timed
-            else {"total_steps": trainer.total_steps}
-        )
+        if math.isfinite(trainer.duration):
+            self.update(deadline=time.time() + trainer.duration - trainer.seconds)
+        else:
+            self.update(total_steps=trainer.total_steps)
 
     def on_log(self, trainer: Trainer, record: Record) -> None:
         with file_span("append", "metrics.jsonl"), self._path.open("ab") as log:
@@ -140,8 +129,7 @@ class RunLog(Callback):
             self.length = log.tell()
 
     def state_dict(self) -> dict[str, Any]:
-        with self._path.open(
-            "ab"
-        ) as log:  # the log must reach the disk before a checkpoint that counts on it
+        # The log must reach the disk before a checkpoint that counts on it.
+        with self._path.open("ab") as log:
             os.fsync(log.fileno())
         return {"length": self.length}

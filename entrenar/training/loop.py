@@ -19,7 +19,8 @@ import numpy as np
 
 from .. import autograd, nn, optim
 from ..autograd.random import keyed, mix
-from ..base.errors import InputError, RunError
+from ..autograd.tape import PRECISIONS
+from ..base.errors import InputError, RunError, brief, say, suggest
 from ..base.spans import span, step
 from ..data.batches import Batch, Dataset
 from ..data.loader import Loader
@@ -102,9 +103,8 @@ class Trainer:
     mixed_precision: str = "float32"
     loss_scale: str | float | None = None
     callbacks: Iterable[Callback] = ()
-    objective: nn.Module | None = (
-        None  # a module around the model, such as a Distiller, whose loss is trained on
-    )
+    # A module around the model, such as a Distiller, whose loss is trained on.
+    objective: nn.Module | None = None
 
     @property
     def trained(self) -> nn.Module:
@@ -112,6 +112,12 @@ class Trainer:
         return self.model if self.objective is None else self.objective
 
     def __post_init__(self) -> None:
+        for name in "clip_norm", "clip_value":
+            if (limit := getattr(self, name)) is not None and not limit > 0:
+                raise InputError(f"{name} must be above 0, not {limit}. For no clipping, leave it out.")
+        if self.mixed_precision not in PRECISIONS:
+            hint = suggest(str(self.mixed_precision), PRECISIONS)
+            raise InputError(f"There is no mixed_precision {brief(self.mixed_precision)}. {hint}")
         self.callbacks = list(self.callbacks)
         self._scale = LossScale.of(self.loss_scale, self.mixed_precision)
         self.history: MutableSequence[Record] = []
@@ -144,7 +150,8 @@ class Trainer:
             getattr(callback, moment)(self, *arguments)
 
     def log(self, record: Record) -> None:
-        "Add a record to the history."
+        "Add a record to the history, by default under the present step."
+        record = {"step": self.step} | record
         self.history.append(record)
         self.notify("on_log", record)
 
@@ -152,15 +159,11 @@ class Trainer:
         self, epochs: float | None = None, *, max_steps: int | None = None, duration: float | None = None
     ) -> MutableSequence[Record]:
         "Train until there have been this many epochs, steps or seconds in all, by default one epoch. Returns the history."
-        if sum(limit is not None for limit in (epochs, max_steps, duration)) > 1:
-            raise InputError("Give at most one of epochs, max_steps and duration.")
-        steps = (
-            math.ceil((1 if epochs is None else epochs) * len(self.loader))
-            if max_steps is None
-            else max_steps
-        )
-        self.total_steps, self.duration = (steps, math.inf) if duration is None else (math.inf, duration)
-        began, self.failure, self._signals = time.monotonic() - self.seconds, None, []
+        self._set_length(epochs, max_steps, duration)
+        for stranger in (each for each in self.callbacks if not isinstance(each, Callback)):
+            raise InputError(f"{brief(stranger)} is not a Callback. Give an instance of a subclass.")
+        began = time.monotonic() - self.seconds
+        self.failure, self._signals = None, []
         self._start_training()
         try:
             with noting_signals(self._signals):
@@ -173,10 +176,27 @@ class Trainer:
         finally:
             self.trained.eval()
             self.notify("on_end")
+        if isinstance(self.scheduler, optim.ReduceLROnPlateau) and self.scheduler._unheard:
+            say(
+                "Warning: ReduceLROnPlateau had no effect. Call trainer.scheduler.step(score) in a callback's on_validation."
+            )
         return self.history
 
+    def _set_length(self, epochs: float | None, max_steps: int | None, duration: float | None) -> None:
+        limits = [limit for limit in (epochs, max_steps, duration) if limit is not None]
+        if len(limits) > 1 or not all(limit >= 0 for limit in limits):
+            raise InputError("Give at most one of epochs, max_steps and duration, and make it at least 0.")
+        self.duration = math.inf if duration is None else duration
+        if duration is not None:
+            self.total_steps = math.inf
+        elif max_steps is not None:
+            self.total_steps = max_steps
+        else:  # in floats, 0.07 * 100 is a little over 7
+            self.total_steps = math.ceil(round((1 if epochs is None else epochs) * len(self.loader), 9))
+
     def _start_training(self) -> None:
-        self.loader._shares_prefixes = getattr(self.trained.train(), "shares_prefixes", False)
+        self.trained.train()
+        self.loader._shares_prefixes = getattr(self.trained, "shares_prefixes", False)
 
     def _stepping(self) -> AbstractContextManager[None]:
         return step(self.step + 1)
@@ -199,12 +219,13 @@ class Trainer:
     def _accumulate(self, batches: list[Batch], expected: int) -> tuple[float, int]:
         "Add to the gradients, for a step of `expected` targets. Returns the summed loss, and the targets counted."
         totals, count = [], 0  # they are read at the end, so that no micro-batch waits for a GPU
+        loss = None if hasattr(self.objective, "loss") else self.loss
         with autograd.mixed_precision(self.mixed_precision), np.errstate(over="ignore", invalid="ignore"):
             for batch in batches:
                 if self._signals:
                     break
                 with span("forward", "phase"), keyed(mix(self.loader.seed, self.step, batch.keys)):
-                    batch_total, batch_count = summed_loss(self.trained, batch, self.loss)
+                    batch_total, batch_count = summed_loss(self.trained, batch, loss)
                 with span("backward", "phase"):
                     (batch_total * (self._scale.value / expected)).backward()
                 totals.append(batch_total.detach())
@@ -245,7 +266,8 @@ class Trainer:
         with span("optimizer", "phase"):
             norm = self._clip()
             self.step += 1
-            if "skipped" not in (notes := self._judge(loss, norm)):
+            notes = self._judge(loss, norm)
+            if "skipped" not in notes:
                 self._update()
             self.optimizer.zero_grad()
         lengths = self.loader.dataset.lengths(rows)
@@ -259,15 +281,15 @@ class Trainer:
 
     def _judge(self, loss: float, norm: float) -> Record:
         "Notes for the step's record, with `skipped` if it must not be applied."
-        notes: Record = (
-            {"loss_scale": self._scale.value} if self._scale.dynamic or self._scale.value != 1 else {}
-        )
+        scaled = self._scale.dynamic or self._scale.value != 1
+        notes: Record = {"loss_scale": self._scale.value} if scaled else {}
         if math.isfinite(loss) and self._scale.update(overflowed=not math.isfinite(norm)):
             return notes | {"skipped": "gradient overflow"}
         if math.isfinite(loss + norm):
             self._streak = 0
             return notes
-        self._streak, what = self._streak + 1, "gradient" if math.isfinite(loss) else "loss"
+        self._streak = self._streak + 1
+        what = "gradient" if math.isfinite(loss) else "loss"
         if self._streak >= BAD_STREAK:
             mend = (
                 "Use bfloat16, or a lower loss_scale"
@@ -289,10 +311,10 @@ class Trainer:
         }  # fmt: skip
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.step, self.seconds, self._streak, self.stop_reason = (
-            state[k] for k in ("step", "seconds", "streak", "stop_reason")
-        )
-        self._scale, self.loader.token_budget = LossScale(**state["loss_scale"]), state["token_budget"]
+        self.step, self.seconds = state["step"], state["seconds"]
+        self._streak, self.stop_reason = state["streak"], state["stop_reason"]
+        self._scale = LossScale(**state["loss_scale"])
+        self.loader.token_budget = state["token_budget"]
         if self.scheduler is not None:
             self.scheduler.load_state_dict(state["scheduler"])
         for name, callback in self._named_callbacks().items():

@@ -37,11 +37,13 @@ class Allocations(Callback):
 
     def on_start(self, trainer: Trainer) -> None:
         def tokens(step: int) -> int:
-            lengths = trainer.loader.dataset.lengths(rows := trainer.loader.rows_at(step))
+            rows = trainer.loader.rows_at(step)
+            lengths = trainer.loader.dataset.lengths(rows)
             return len(rows) if lengths is None else int(lengths.sum())
 
         later = range(trainer.step + 2, int(min(trainer.step + 9, trainer.total_steps)) + 1)
-        self._step, self._held = max(later, key=tokens, default=trainer.step + 1), 0
+        self._step = max(later, key=tokens, default=trainer.step + 1)
+        self._held = 0
         self.on_step(trainer, {})
 
     def on_step(self, trainer: Trainer, record: Record) -> None:
@@ -74,7 +76,10 @@ class Meter(Callback):
         self, rate_per_hour_usd: float | None = None, carbon_kg_per_kwh: float | None = None, processes: int = 1,
         about: dict[str, Any] | None = None, folds: Sequence[dict[str, Any]] = (),
     ) -> None:  # fmt: skip
-        self.rate, self.processes, self.about, self.folds = rate_per_hour_usd, processes, about or {}, folds
+        self.rate = rate_per_hour_usd
+        self.processes = processes
+        self.about = about or {}
+        self.folds = folds
         self.carbon = CARBON_KG_PER_KWH if carbon_kg_per_kwh is None else carbon_kg_per_kwh
         self.joules, self.seconds, self.methods = 0.0, 0.0, dict[str, str]()
         self._meter: EnergyMeter | None = None
@@ -83,12 +88,14 @@ class Meter(Callback):
     def on_start(self, trainer: Trainer) -> None:
         kind, _, number = trainer.model.device.partition(":")
         self._gpu = None if kind == "cpu" else int(number or 0)
-        self._meter, self._began = EnergyMeter(self._gpu, self.processes), time.monotonic()
+        self._meter = EnergyMeter(self._gpu, self.processes)
+        self._began = time.monotonic()
         self._read_at = trainer.seconds
 
     def on_step(self, trainer: Trainer, record: Record) -> None:
         if trainer.seconds > self._read_at + 30 and self._meter:  # before a counter can wrap
-            self._read_at, _ = trainer.seconds, self._meter.read()
+            self._read_at = trainer.seconds
+            self._meter.read()
 
     def on_end(self, trainer: Trainer) -> None:
         vars(self).update(self.state_dict(), _meter=None)

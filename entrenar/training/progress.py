@@ -12,6 +12,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -44,12 +45,14 @@ class Progress(Callback):
         self._shown = {"step": -math.inf, "validation": -math.inf}
 
     def _due(self, what: str, trainer: Trainer, period: float) -> bool:
-        if due := trainer.finished or time.monotonic() >= self._shown[what] + period:
+        due = trainer.finished or time.monotonic() >= self._shown[what] + period
+        if due:
             self._shown[what] = time.monotonic()
         return due
 
     def on_start(self, trainer: Trainer) -> None:
-        self._unit, self._task = unit_of(trainer), self._bar.add_task("starting", total=1)
+        self._unit = unit_of(trainer)
+        self._task = self._bar.add_task("starting", total=1)
         if sys.stderr.isatty() and self._bar.console.is_interactive:
             self._bar.start()
 
@@ -66,16 +69,12 @@ class Progress(Callback):
     def _show(self, trainer: Trainer, loss: float) -> None:
         speed, left = pace(list(self._recent), trainer.total_steps)
         left = min(left, max(0, trainer.duration - trainer.seconds))
-        total = f"/{trainer.total_steps}".replace("/inf", "")
+        total = f"/{trainer.total_steps}" if math.isfinite(trainer.total_steps) else ""
         line = f"step {trainer.step}{total}  loss {loss:.4f}"
-        line += f"  {speed:,.0f} {self._unit}/s  {clock(left)} left" * (
-            len(self._recent) > 2
-        )  # the first step is slow
-        self._bar.update(
-            self._task,
-            description=line,
-            completed=max(trainer.step / trainer.total_steps, trainer.seconds / trainer.duration),
-        )
+        if len(self._recent) > 2:  # the first step is slow
+            line += f"  {speed:,.0f} {self._unit}/s  {clock(left)} left"
+        done = max(trainer.step / trainer.total_steps, trainer.seconds / trainer.duration)
+        self._bar.update(self._task, description=line, completed=done)
         if not self._bar.live.is_started:
             say(line)
 
@@ -130,9 +129,8 @@ class TensorBoard(Callback):
         self._writer: Any = None
 
     def on_start(self, trainer: Trainer) -> None:
-        for old in self._folder.glob(
-            "events.out.tfevents.*"
-        ):  # they may run past the step that we resume from
+        # Old events may run past the step that we resume from.
+        for old in self._folder.glob("events.out.tfevents.*"):
             remove(old)
         self._writer = self._open(str(self._folder), flush_secs=10)
         for record in self._records() if self._records else trainer.history:
@@ -140,7 +138,7 @@ class TensorBoard(Callback):
 
     def on_log(self, trainer: Trainer, record: Record) -> None:
         values = [
-            {"tag": k, "simple_value": v} for k, v in record.items() if k != "step" and not isinstance(v, str)
+            {"tag": k, "simple_value": v} for k, v in record.items() if k != "step" and isinstance(v, Real)
         ]
         self._writer.add_event(
             self._event(wall_time=time.time(), step=record["step"], summary={"value": values})

@@ -42,10 +42,8 @@ def calibrate(
             seen[name].observe(x.numpy())
         return forward(x)
 
-    seen, layers = (
-        {name: Inputs(method, percentile) for name in roundings},
-        {name: _layer(model, name) for name in roundings},
-    )
+    seen = {name: Inputs(method, percentile) for name in roundings}
+    layers = {name: _layer(model, name) for name in roundings}
     with (
         rerouted({layer: functools.partial(watch, name, layer.forward) for name, layer in layers.items()}),
         nn.module.evaluating(model),
@@ -53,7 +51,8 @@ def calibrate(
         for batch in batches:
             summed_loss(model, batch)
     for name, rounding in roundings.items():
-        rounding.format, rounding.columns = f"{rounding.format}_scaled", seen[name].columns()
+        rounding.format = f"{rounding.format}_scaled"
+        rounding.columns = seen[name].columns()
 
 # %% ../../nbs/17_training/08_quantizing.ipynb #b82896ff
 def _rounded_forward(layer: Any, rounding: Rounding, x: Tensor) -> Tensor:
@@ -72,7 +71,8 @@ class QuantizationAware(Callback):
     "Keep the ranges up to date. Train and score with `forwards` in place."
 
     def __init__(self, model: nn.Module, roundings: Mapping[str, Rounding]) -> None:
-        self.roundings, self._layers = roundings, {name: _layer(model, name) for name in roundings}
+        self.roundings = roundings
+        self._layers = {name: _layer(model, name) for name in roundings}
         self._observe()
         self.buffers = {f"{name}.ranges": rounding.ranges for name, rounding in roundings.items()}
 

@@ -23,7 +23,8 @@ class LossScale:
     @classmethod
     def of(cls, setting: str | float | None, dtype: str) -> "LossScale":
         "From 'dynamic', 'static' or a number. With no setting, float16 gets a dynamic scale."
-        setting = setting if setting is not None else "dynamic" if dtype == "float16" else 1.0
+        if setting is None:
+            setting = "dynamic" if dtype == "float16" else 1.0
         if setting in ("dynamic", "static"):
             return cls(65536.0, setting == "dynamic")
         if isinstance(setting, str) or not 0 < setting < math.inf:

@@ -39,7 +39,8 @@ def share_of(rows: Array, lengths: Array | None, rank: int, size: int) -> Array:
     "One rank's rows, which may be none."
     if lengths is None:
         return np.array_split(rows, size)[rank]
-    loads, owners = np.zeros(size, np.int64), np.empty(len(rows), np.int64)
+    loads = np.zeros(size, np.int64)
+    owners = np.empty(len(rows), np.int64)
     for row in np.argsort(-lengths, kind="stable"):
         owners[row] = loads.argmin()
         loads[owners[row]] += lengths[row]
@@ -67,14 +68,16 @@ def _trace_line(tracer: spans.Tracer | None) -> bytes:
     "The one line of the file that a tracer would save."
     with tempfile.TemporaryDirectory() as name, spans.using(None):
         if tracer and tracer.save:
-            (elsewhere := copy.copy(tracer)).folder = Path(name)
+            elsewhere = copy.copy(tracer)
+            elsewhere.folder = Path(name)
             tracer.save(elsewhere)
         return next(map(Path.read_bytes, Path(name).iterdir()), b"\n")
 
 
 def _packed(found: Tally) -> bytes:
     arrays = [np.concatenate(parts) for parts in (found.labels, found.outputs) if parts]
-    np.savez(file := io.BytesIO(), np.array([found.total, found.targets]), *arrays)
+    file = io.BytesIO()
+    np.savez(file, np.array([found.total, found.targets]), *arrays)
     return file.getvalue()
 
 
@@ -148,7 +151,8 @@ class SharedTrainer(Trainer):
 
     @_everywhere
     def _finish(self, scratch: Path | None = None) -> None:
-        world, used = self.strategy.world, dict(self.strategy.world.used)
+        world = self.strategy.world
+        used = dict(self.strategy.world.used)
         self.strategy.release(scratch)
         self.usage = world.exchange(
             {"peak_memory_bytes": peak_memory(), "threads": kernels.get_num_threads()} | used
@@ -163,9 +167,9 @@ class SharedTrainer(Trainer):
 
     def _catch_up(self, settings: dict[str, Any]) -> None:
         "Take on what the leader's loop and callbacks have changed."
-        self.step, self._scale.value, self.loader.token_budget = (
-            settings[k] for k in ("step", "scale", "budget")
-        )
+        self.step = settings["step"]
+        self._scale.value = settings["scale"]
+        self.loader.token_budget = settings["budget"]
         vars(kernels.tuning).update(settings["kernels"])
         if hasattr(self.trained, "done"):
             self.trained.done = settings["done"]
@@ -185,16 +189,15 @@ class SharedTrainer(Trainer):
     @_everywhere
     def _find_gradients(self, settings: dict[str, Any]) -> tuple[float, int]:
         self._catch_up(settings)
-        world, batches = (
-            self.strategy.world,
-            self._own_batches(self.loader, self.loader.rows_at(self.step + 1)),
-        )
+        world = self.strategy.world
+        batches = self._own_batches(self.loader, self.loader.rows_at(self.step + 1))
         expected = sum(world.meet(sum(len(batch.labels) for batch in batches)))
         self.strategy.begin()
         found = self._accumulate(batches, expected)
         self.strategy.reduce(complete=bool(batches) and not self._signals)
         totals, counts, signals = zip(*world.exchange([*found, self._signals]))
-        self._signals += [] if self._signals else itertools.chain(*signals)
+        if not self._signals:
+            self._signals.extend(itertools.chain(*signals))
         return self._mean(sum(totals), sum(counts), expected)
 
     @_everywhere

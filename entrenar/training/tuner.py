@@ -44,15 +44,18 @@ def _seconds(choice: Tuning, weights: list[tuple[Stored, int]], tokens: int, bit
     total = 0.0
     with tuned(choice):
         for weight, uses in weights:
-            x, started = np.ones((tokens, weight.shape[1]), np.float32), time.perf_counter()
+            x = np.ones((tokens, weight.shape[1]), np.float32)
+            started = time.perf_counter()
             kernels.matmul(kernels.matmul(x, weight, True, bits=bits), weight, bits=bits)
             total += uses * (time.perf_counter() - started)
     return total
 
 # %% ../../nbs/17_training/06_tuner.ipynb #2d422209
 def _distinct_weights(model: nn.Module) -> list[tuple[Stored, int]]:
+    "A weight of each shape, cut to 4,096 rows, and how many such pieces the model has."
     weights = [Stored.of(layer.weight.storage) for layer in model.modules() if isinstance(layer, nn.Linear)]
-    uses, examples = Counter(weight.shape for weight in weights), {weight.shape: weight for weight in weights}
+    uses = Counter(weight.shape for weight in weights)
+    examples = {weight.shape: weight for weight in weights}
     tops = {
         shape: Stored(w.data[:4096], w.format, (4096, shape[1])) if len(w.data) > 4096 else w
         for shape, w in examples.items()
@@ -63,24 +66,14 @@ def _distinct_weights(model: nn.Module) -> list[tuple[Stored, int]]:
 def fastest(model: nn.Module, tokens: int, same_bits: bool = False, bits: int = 32) -> Tuning:
     "The fastest way to compute the model's products on this many tokens, where `bits` are enough."
     weights, choices = _distinct_weights(model), candidates(same_bits)
-    question = (
-        [(w.shape, w.format, uses) for w, uses in weights],
-        tokens,
-        bits,
-        choices,
-        kernels.get_num_threads(),
-    )
-    memory = (
-        kernels.cache_folder() / f"tuning-{digest(np.frombuffer(repr(question).encode(), np.uint8))}.json"
-    )
+    shapes = [(w.shape, w.format, uses) for w, uses in weights]
+    question = repr((shapes, tokens, bits, choices, kernels.get_num_threads())).encode()
+    memory = kernels.cache_folder() / f"tuning-{digest(np.frombuffer(question, np.uint8))}.json"
     with suppress(InputError, KeyError, IndexError, TypeError):
         return choices[read_json(memory)["fastest"]]
     say(f"Timing {len(choices)} ways to compute this model's products.")
-    own = [choice for choice in choices if not choice.blas]
-    trials = [
-        (choice, _seconds(choice, weights, tokens, bits))
-        for choice in own * 4 + [c for c in choices if c.blas] * 4
-    ]
+    turns = sorted(choices * 4, key=lambda choice: choice.blas)
+    trials = [(choice, _seconds(choice, weights, tokens, bits)) for choice in turns]
     times = [min(seconds for tried, seconds in trials if tried is choice) for choice in choices]
     best = int(np.argmin(times)) if min(times) < 0.98 * times[0] else 0
     with suppress(OSError):

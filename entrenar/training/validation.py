@@ -11,9 +11,10 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from ..base.errors import InputError
+from ..base.errors import InputError, brief, say
 from ..data.batches import Dataset
 from ..data.loader import Loader
+from ..evaluation.held_out import metric_names
 from ..monitor.run import Record
 from .loop import Callback, Trainer
 
@@ -28,14 +29,18 @@ class Validation(Callback):
     every: int | None = None
     every_epoch: bool | None = None
 
+    def __post_init__(self) -> None:
+        self.metrics = metric_names(self.metrics)
+        if self.every is not None and self.every < 1:
+            raise InputError(f"every must be at least 1, not {self.every}.")
+
     def on_step(self, trainer: Trainer, record: Record) -> None:
         by_epoch = self.every is None if self.every_epoch is None else self.every_epoch
         periods = [period for period in (self.every, by_epoch * len(trainer.loader)) if period]
         if trainer.finished or any(trainer.step % period == 0 for period in periods):
             scores = trainer.evaluate(self.data, self.metrics)
-            result = {"step": trainer.step} | {
-                f"val_{name}": scores[name] for name in ("loss", *self.metrics)
-            }
+            result: Record = {"step": trainer.step}
+            result |= {f"val_{name}": scores[name] for name in ("loss", *self.metrics)}
             trainer.log(result)
             trainer.notify("on_validation", result)
 
@@ -44,9 +49,12 @@ class Best:
     "The best record so far, by one metric."
 
     def __init__(self, metric: str = "loss", mode: str | None = None, min_delta: float = 0.0) -> None:
-        self.key, self.min_delta = f"val_{metric.removeprefix('val_')}", min_delta
+        if mode not in (None, "min", "max"):
+            raise InputError(f"mode must be 'min' or 'max', not {brief(mode)}.")
+        name = metric.removeprefix("val_")
+        self.key, self.min_delta = f"val_{name}", min_delta
         self.mode = mode or (
-            "max" if self.key[4:] in ("accuracy", "precision", "recall", "f1", "auc", "r2") else "min"
+            "max" if name in ("accuracy", "precision", "recall", "f1", "auc", "r2") else "min"
         )
         self.record: Record | None = None
 
@@ -54,7 +62,8 @@ class Best:
         "Take note of a validation, and say whether it beats the best by more than `min_delta`."
         if self.key not in record:
             raise InputError(f"Validation does not compute {self.key}. Add '{self.key[4:]}' to its metrics.")
-        sign, value = {"min": -1, "max": 1}[self.mode], record[self.key]
+        sign = {"min": -1, "max": 1}[self.mode]
+        value = record[self.key]
         gained = math.isfinite(value) and (
             self.record is None or sign * (value - self.record[self.key]) > self.min_delta
         )
@@ -68,12 +77,18 @@ class EarlyStopping(Callback):
     def __init__(
         self, metric: str = "loss", patience: int = 3, *, min_delta: float = 0.0, mode: str | None = None
     ) -> None:
-        self.best, self.patience, self.waited = Best(metric, mode, min_delta), patience, 0
+        self.best = Best(metric, mode, min_delta)
+        self.patience = patience
+        self.waited = 0
 
     def on_validation(self, trainer: Trainer, record: Record) -> None:
         self.waited = 0 if self.best.improved(record) else self.waited + 1
         if self.waited >= max(1, self.patience):
             trainer.stop("early_stopping")
+
+    def on_end(self, trainer: Trainer) -> None:
+        if trainer.finished and self.best.record is None and not self.waited:
+            say("Warning: EarlyStopping had no effect. Add a Validation to the callbacks.")
 
     def state_dict(self) -> dict[str, Any]:
         return {"best": self.best.record, "waited": self.waited}
