@@ -47,7 +47,7 @@ def _blocked(name: str, fill: Kernel, multiply: Kernel) -> Callable[..., None]:
 def _block_kernel(instruction: integers.Instruction | None) -> Callable[..., None]:
     if instruction is None:
         return _blocked("float32", tiles.fill, tiles.multiply)
-    return _blocked(instruction.feature, integers.fill, integers.multiplier(instruction))
+    return _blocked(instruction.feature + "_crossed" * instruction.crossed, *integers.pieces(instruction))
 
 # %% ../../nbs/01_kernels/06_products.ipynb #d045f8fc
 @parallel
@@ -85,7 +85,7 @@ def _cut(
     down = max(-(-m // 1024), 1 if across % threads == 0 else -(-2 * threads // across))
     height = max(-(-m // (down * tiles.TILE)), 4) * tiles.TILE
     depth = -(-k // (-(-k // depth) * 32)) * 32  # equal parts, none deeper than a panel
-    span = depth if bits == 32 else depth // 2 + 1  # of a part's words, on the left side
+    span = depth if bits == 32 else integers.span_of(depth)  # of a part's words, on the left side
     return across * -(-m // height), np.array([height, width, k, depth, span])
 
 
@@ -108,10 +108,8 @@ def _in_blocks(
     blocks, cut = _cut(m, k, n, transposed, bits, tuning.width, tuning.depth, get_num_threads())
     block = _block_kernel(None if bits == 32 else integers.BEST)
     if bits != 32:
-        words = np.empty(
-            (m, (k + 1) // 2 + -(-k // cut[3])), np.float32
-        )  # the pairs, and a scale for each part
-        integers.round_left(m, rows(a), int(cut[3]), a := words, grain=16)
+        words = np.empty((m, -(-k // cut[3]) * cut[4]), np.float32)
+        integers.round_left(m, rows(a), int(cut[3]), int(cut[4]), integers.BEST.crossed, a := words, grain=16)
     block(blocks, a, b.data, b.code, plus[0], thin.data, thin.code, out, transposed, scale, add, cut)
 
 # %% ../../nbs/01_kernels/06_products.ipynb #6fa47cda

@@ -6,15 +6,25 @@
 __all__ = ['TILE', 'STRIP', 'tiled', 'lanes', 'multiply', 'fill']
 
 # %% ../../nbs/01_kernels/04_tiles.ipynb #1cca05dd
-from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
 
-from .compiler import WIDTH, Bytes, Ints, Kernel, OutView, View, helper, named
+from .compiler import WIDTH, Bytes, Ints, Kernel, Line, OutView, View, helper, named
 from .stored import decode
 from .threads import Scratch, carve
-from .vectors import INT, VECTOR, Vector, load, load_padded, lowering, splat, store, transpose
+from entrenar.kernels.vectors import (
+    INT,
+    VECTOR,
+    Vector,
+    load,
+    load_one,
+    load_padded,
+    lowering,
+    splat,
+    store,
+    transpose,
+)
 
 # %% ../../nbs/01_kernels/04_tiles.ipynb #0f17bd45
 TILE = 6
@@ -31,25 +41,20 @@ def _as_summed(sums: Vector, a: View, i: int, b: View, j: int) -> Vector:
     return sums
 
 
-def tiled(name: str, step: Callable[..., Any], finish: Kernel = _as_summed, extra: int = 0) -> Kernel:
+def tiled(name: str, step: Kernel, finish: Kernel = _as_summed, stride: int = 1, extra: int = 0) -> Kernel:
     "A helper that sets `c` to `scale * a @ b`, or adds that to it, on one thread. `b` is in scratch memory."
 
     def multiply(a: View, b: View, c: OutView, scale: float, add: bool) -> None:
         last = len(c) - 1
         for i in range(0, len(c), TILE):
-            i1, i2, i3, i4, i5 = (
-                min(i + 1, last),
-                min(i + 2, last),
-                min(i + 3, last),
-                min(i + 4, last),
-                min(i + 5, last),
-            )
+            i1, i2, i3 = min(i + 1, last), min(i + 2, last), min(i + 3, last)
+            i4, i5 = min(i + 4, last), min(i + 5, last)
             for j in range(0, c.shape[1], WIDTH):
                 c0 = c1 = c2 = c3 = c4 = c5 = splat(0)
-                for k in range(len(b) - extra):
-                    x = load_padded(b[k], j)
-                    c0, c1, c2 = step(c0, a[i][k], x), step(c1, a[i1][k], x), step(c2, a[i2][k], x)
-                    c3, c4, c5 = step(c3, a[i3][k], x), step(c4, a[i4][k], x), step(c5, a[i5][k], x)
+                for n in range((len(b) - extra) // stride):
+                    k = n * stride
+                    c0, c1, c2 = step(c0, a[i], b, k, j), step(c1, a[i1], b, k, j), step(c2, a[i2], b, k, j)
+                    c3, c4, c5 = step(c3, a[i3], b, k, j), step(c4, a[i4], b, k, j), step(c5, a[i5], b, k, j)
                 _put(c, i, j, scale * finish(c0, a, i, b, j), add)
                 _put(c, i + 1, j, scale * finish(c1, a, i1, b, j), add)
                 _put(c, i + 2, j, scale * finish(c2, a, i2, b, j), add)
@@ -61,11 +66,16 @@ def tiled(name: str, step: Callable[..., Any], finish: Kernel = _as_summed, extr
 
 
 @helper
-def _step(sums: Vector, a: float, b: Vector) -> Vector:
-    return sums + a * b
+def _step(sums: Vector, a: Line, b: View, k: int, j: int) -> Vector:
+    return sums + load_one(a, k) * load_padded(b[k], j)
+
+
+@helper
+def _strided_step(sums: Vector, a: Line, b: View, k: int, j: int) -> Vector:
+    return sums + a[k] * load_padded(b[k], j)
 
 # %% ../../nbs/01_kernels/04_tiles.ipynb #39a1863b
-def _half_step(sums: Vector, a: float, b: Vector) -> Vector:
+def _half_sum(sums: Vector, a: Vector, b: Vector) -> Vector:
     return sums + a * b
 
 
@@ -74,20 +84,27 @@ def lanes(builder: Any, x: Any, start: int, count: int, then: Any = None) -> Any
     return builder.shuffle_vector(x, then or x, ir.VectorType(INT, count)(list(range(start, start + count))))
 
 
-@lowering(_half_step, VECTOR, VECTOR, VECTOR, VECTOR)
+@lowering(_half_sum, VECTOR, VECTOR, VECTOR, VECTOR)
 def _lower_half(builder: Any, *vectors: Any) -> Any:
     sums, a, b = (lanes(builder, x, 0, WIDTH // 2) for x in vectors)
     sums = builder.fadd(sums, builder.fmul(a, b, flags=("contract",)), flags=("contract",))
     return lanes(builder, sums, 0, WIDTH, sums.type(None))
 
 
-_whole, _half = tiled("whole", _step), tiled("half", _half_step)
+@helper
+def _half_step(sums: Vector, a: Line, b: View, k: int, j: int) -> Vector:
+    return _half_sum(sums, load_one(a, k), load_padded(b[k], j))
+
+
+_whole, _half, _strided = tiled("whole", _step), tiled("half", _half_step), tiled("strided", _strided_step)
 
 
 @helper
 def multiply(a: View, b: View, c: OutView, scale: float, add: bool) -> None:
     "The product in float32."
-    if c.shape[1] > WIDTH // 2:
+    if a.strides[1] != 4:
+        _strided(a, b, c, scale, add)
+    elif c.shape[1] > WIDTH // 2:
         _whole(a, b, c, scale, add)
     else:
         _half(a, b, c, scale, add)

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['FLOAT', 'INT', 'FLOATS', 'INTS', 'VECTOR', 'Vector', 'VectorType', 'spread', 'lowering', 'llvm', 'splat', 'sqrt',
-           'maximum', 'total', 'largest', 'load', 'load_padded', 'store', 'emit_load', 'prefetch', 'emit_store', 'exp',
-           'transpose']
+           'maximum', 'total', 'largest', 'load', 'load_padded', 'load_one', 'store', 'emit_load', 'prefetch',
+           'emit_store', 'exp', 'transpose']
 
 # %% ../../nbs/01_kernels/01_vectors.ipynb #0391033d
 import operator
@@ -143,6 +143,11 @@ def load_padded(array: Array, at: int) -> Vector:
     return array[at]
 
 
+def load_one(array: Array, at: int) -> Vector:
+    "The value at `at`, in every lane. Like the other loads, it takes the array to have no gaps."
+    return np.full(WIDTH, array[at])
+
+
 def store(array: Array, at: Any, x: Vector) -> None:
     "Write a vector at `at`. Lanes past the end are dropped."
     array[at] = x
@@ -180,6 +185,11 @@ def _load(builder: Any, array: Any, at: Any, fill: Any = None) -> Any:
 @lowering(load_padded, VECTOR, types.Array, types.int64)
 def _load_padded(builder: Any, array: Any, at: Any) -> Any:
     return builder.load(builder.bitcast(builder.gep(array.data, [at]), FLOATS.as_pointer()), align=1)
+
+
+@lowering(load_one, VECTOR, types.Array, types.int64)
+def _load_one(builder: Any, array: Any, at: Any) -> Any:
+    return spread(builder, builder.load(builder.gep(array.data, [at])), WIDTH)
 
 
 def prefetch(array: Array, at: int) -> None:
