@@ -8,7 +8,7 @@ from llvmlite import ir
 
 import entrenar as en
 from entrenar import kernels
-from entrenar.kernels import integers, products
+from entrenar.kernels import integers, products, winograd
 from entrenar.kernels.compiler import FEATURES
 from support import tiny_model
 
@@ -77,9 +77,34 @@ def test_an_outlier_does_not_drown_its_row_in_16_bits():
 )
 def test_every_instruction_that_this_cpu_has(instruction, monkeypatch):
     monkeypatch.setattr(integers, "BEST", instruction)
+    monkeypatch.setattr(winograd, "PAYS", False)
     a, b = normal(33, 1001), normal(1001, 70)
     for ours in kernels.matmul(a, b, bits=16), kernels.matmul(a, b.T.copy(), True, bits=16):
         assert ERRORS[32] < row_errors(ours, a @ b).max() < ERRORS[16]
+
+
+@pytest.mark.skipif(not integers.BEST, reason="This CPU has no integer products.")
+@pytest.mark.parametrize("k", [32, 33, 37, 61, 767, 1601])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_winograds_identity_changes_no_bit_even_where_sums_wrap(k, transposed, monkeypatch):
+    a, b = normal(45, k), normal(k, 70)
+    a[0], b[:, 0], a[1], b[:, 1] = 3, 5, -3, 0  # the largest sums
+    for place in range(k)[:20]:  # the largest values, in both orders and with both signs
+        a[2 + place, place], a[22 + place, place], b[place, 2 + place], b[place, 22 + place] = (
+            1e6,
+            -1e6,
+            1e6,
+            -1e6,
+        )
+    results = []
+    for crossed in False, True:
+        monkeypatch.setattr(winograd, "PAYS", crossed)
+        results.append(kernels.matmul(a, b.T.copy() if transposed else b, transposed, bits=16))
+    np.testing.assert_array_equal(*results)
+    assert (
+        abs(results[0] - a @ b)
+        <= 1e-3 * np.outer(np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=0)) + 1e-9
+    ).all()
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])

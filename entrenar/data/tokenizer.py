@@ -55,7 +55,9 @@ class Tokenizer:
     ) -> None:  # fmt: skip
         backend.no_truncation()
         backend.no_padding()
-        self.backend, self.special, self.folder = backend, special, folder
+        self.special, self.folder = special, folder
+        self._backend: tokenizers.Tokenizer | bytes = backend
+        self._size = backend.get_vocab_size()
         markers = [token.content for token in backend.get_added_tokens_decoder().values() if token.special]
         self.template = None if template is None else ChatTemplate(template, special, markers)
         self.eos_id: int | None = (
@@ -65,8 +67,19 @@ class Tokenizer:
         self.end_id: int | None = self.eos_id if closing is None else closing
         self.stop_ids = sorted({i for i in (*stop_ids, self.eos_id, self.end_id) if i is not None})
 
+    @property
+    def backend(self) -> tokenizers.Tokenizer:
+        "The library's own tokenizer."
+        if isinstance(self._backend, bytes):
+            self._backend = tokenizers.Tokenizer.from_buffer(self._backend)
+        return self._backend
+
+    def set_aside(self) -> None:
+        "Keep only the text of the tokenizer's file until it is next used. Its tables take several times the memory."
+        self._backend = self.backend.to_str().encode()
+
     def __len__(self) -> int:
-        return self.backend.get_vocab_size()
+        return self._size
 
     def __repr__(self) -> str:
         stops = [self.decode([token]) for token in self.stop_ids]

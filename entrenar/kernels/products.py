@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import integers, tiles
+from . import integers, tiles, winograd
 from .compiler import WIDTH, Array, Bytes, Ints, Kernel, OutRows, Rows, View, named, rows
 from .replay import noted
 from .stored import ROWS, Stored, decode, packing_of
@@ -43,11 +43,16 @@ def _blocked(name: str, fill: Kernel, multiply: Kernel) -> Callable[..., None]:
     return parallel(named(block, name))
 
 
+_in_floats = _blocked("float32", tiles.fill, tiles.multiply)
+
+
 @functools.cache
-def _block_kernel(instruction: integers.Instruction | None) -> Callable[..., None]:
-    if instruction is None:
-        return _blocked("float32", tiles.fill, tiles.multiply)
-    return _blocked(instruction.feature + "_crossed" * instruction.crossed, *integers.pieces(instruction))
+def _in_integers(
+    instruction: integers.Instruction, crossed: bool
+) -> tuple[Callable[..., None], Callable[..., None]]:
+    "The kernel that rounds the left side, and the one for a block."
+    round_left, fill, multiply = (winograd if crossed else integers).pieces(instruction)
+    return round_left, _blocked(instruction.feature + "_crossed" * crossed, fill, multiply)
 
 # %% ../../nbs/01_kernels/06_products.ipynb #d045f8fc
 @parallel
@@ -85,7 +90,7 @@ def _cut(
     down = max(-(-m // 1024), 1 if across % threads == 0 else -(-2 * threads // across))
     height = max(-(-m // (down * tiles.TILE)), 4) * tiles.TILE
     depth = -(-k // (-(-k // depth) * 32)) * 32  # equal parts, none deeper than a panel
-    span = depth if bits == 32 else integers.span_of(depth)  # of a part's words, on the left side
+    span = depth if bits == 32 else integers.span_of(depth)  # of a part, on the left side
     return across * -(-m // height), np.array([height, width, k, depth, span])
 
 
@@ -106,10 +111,13 @@ def _in_blocks(
     if by_columns and n > 128 and m > 32:  # many panels would each stride through it
         _turn(-(-m // 16), a.T, a := np.empty((m, k), np.float32), grain=4)
     blocks, cut = _cut(m, k, n, transposed, bits, tuning.width, tuning.depth, get_num_threads())
-    block = _block_kernel(None if bits == 32 else integers.BEST)
+    block = _in_floats
     if bits != 32:
-        words = np.empty((m, -(-k // cut[3]) * cut[4]), np.float32)
-        integers.round_left(m, rows(a), int(cut[3]), int(cut[4]), integers.BEST.crossed, a := words, grain=16)
+        round_left, block = _in_integers(integers.BEST, winograd.PAYS)
+        depth, span = cut[3:].tolist()
+        words = np.empty((m, -(-k // depth) * span), np.float32)
+        round_left(m, rows(a), depth, span, words, grain=16)
+        a = words
     block(blocks, a, b.data, b.code, plus[0], thin.data, thin.code, out, transposed, scale, add, cut)
 
 # %% ../../nbs/01_kernels/06_products.ipynb #6fa47cda

@@ -190,6 +190,8 @@ def _carry_out(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Call
         if m.training.benchmark
         else replace(kernels.tuning)
     )
+    if tokenizer := getattr(model, "tokenizer", None):
+        tokenizer.set_aside()  # the rows are ids by now
     with tuned(choice), log.recording(trainer):
         place = several(kernels.get_num_threads(), "thread") if job.device == "cpu" else job.device
         say(
