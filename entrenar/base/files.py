@@ -156,6 +156,12 @@ def parse_settings(kind: type[Settings], values: Any, place: object) -> Settings
     try:
         return kind.model_validate(values)
     except pydantic.ValidationError as error:
+        for fault in error.errors():  # a newer format explains any other complaint
+            if fault["loc"][-1:] == ("format_version",) and fault["type"] == "literal_error":
+                version = brief(fault["input"])
+                raise InputError(
+                    f"{place} has format_version {version}, which this release cannot read. Upgrade entrenar."
+                ) from None
         fault = error.errors()[0]
         key = ".".join(map(str, fault["loc"]))[:200]
         if fault["type"] == "missing":
