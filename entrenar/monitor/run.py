@@ -100,7 +100,7 @@ class Run:
         try:
             pairs = json.loads(line).items() if line.strip() else ()
             record = {k: float(v) if v in ("nan", "inf", "-inf") else v for k, v in pairs}
-            for name in record.keys() & {"step", "loss", "val_loss"}:
+            for name in record.keys() & {"step", "loss", "val_loss", "seconds"}:
                 math.isfinite(record[name])  # it fails on what is not a number
         except (ValueError, AttributeError, TypeError, OverflowError, RecursionError):
             raise InputError(
