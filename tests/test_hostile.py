@@ -275,6 +275,16 @@ def test_an_alpha_too_large_for_gguf(tiny, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.parametrize(
+    "changes", [{"lora_alpha": 10**400}, {"alpha_pattern": {"q_proj": -(10**400)}}, {"long" * 2000: True}]
+)
+def test_what_the_fuzzer_found_in_adapters(changes, tiny, tmp_path, cli):
+    en.lora.save(en.lora.apply(en.load_model(tiny), 2), tmp_path / "adapter")
+    edit(tmp_path / "adapter/adapter_config.json", **changes)
+    said = cli("generate", tmp_path / "adapter", "cat", status=2).err
+    assert "is not supported" in said and len(said) < 600
+
+
 def test_parquet_text_that_is_not_utf8(tmp_path, cli):
     pandas.DataFrame({"text": ["whole"]}).to_parquet(path := tmp_path / "rows.parquet", compression=None)
     path.write_bytes(path.read_bytes().replace(b"whole", b"\x93hole"))

@@ -9,7 +9,7 @@ __all__ = ['CONFIG', 'WEIGHTS', 'PREFIX', 'BASE', 'NOTES', 'AdapterConfig', 'rea
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import pydantic
@@ -48,13 +48,16 @@ _ALLOWED: dict[str, list[Any]] = {
 }
 
 
+_Alpha = Annotated[int, pydantic.Field(gt=-(2**63), lt=2**63)] | pydantic.FiniteFloat
+
+
 class AdapterConfig(pydantic.BaseModel):
     "The options of PEFT's `LoraConfig` that we honour, with its defaults."
 
     base_model_name_or_path: str | None = None
     revision: str | None = None
     r: pydantic.PositiveInt = 8
-    lora_alpha: int | pydantic.FiniteFloat = 8
+    lora_alpha: _Alpha = 8
     lora_dropout: float = 0.0
     use_rslora: bool = False
     use_dora: bool = False
@@ -63,7 +66,7 @@ class AdapterConfig(pydantic.BaseModel):
     layers_to_transform: int | list[int] | None = None
     modules_to_save: list[str] | None = None
     rank_pattern: dict[str, pydantic.PositiveInt] | None = None
-    alpha_pattern: dict[str, int | pydantic.FiniteFloat] | None = None
+    alpha_pattern: dict[str, _Alpha] | None = None
 
     def targets(self, path: str, outer: bool = False) -> bool:
         "Whether PEFT would adapt the layer at `path`. An `outer` one is an embedding or the head."
@@ -109,7 +112,7 @@ def read_config(folder: PathLike) -> AdapterConfig:
             and value not in _ALLOWED.get(name, [])
         ):
             raise InputError(
-                f"{path}: {name} = {brief(value)} is not supported. Merge this adapter with PEFT instead."
+                f"{path}: {name[:200]} = {brief(value)} is not supported. Merge this adapter with PEFT instead."
             )
     return parse_settings(AdapterConfig, options, path)
 
