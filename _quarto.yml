@@ -7,6 +7,7 @@ format:
   html:
     theme: default
     css: site.css
+    filters: [{path: site.lua, at: post-quarto}]
     toc: true
     html-math-method: mathml
     code-overflow: wrap
@@ -22,30 +23,30 @@ website:
     contents:
       - index.ipynb
       - {section: Guides, contents: guides/*}
-      - text: "---"
-      - architecture.ipynb
-      - {section: Basics, contents: 00_base/*}
-      - {section: Kernels, contents: 01_kernels/*}
-      - {section: Kernels for a GPU, contents: 01_kernels_cuda/*}
-      - {section: Gradients, contents: 02_gradients/*}
-      - {section: Layers, contents: 03_nn/*}
-      - {section: Optimizers, contents: 04_optim/*}
-      - {section: Quantization, contents: 05_quant/*}
-      - {section: Model files, contents: 06_formats/*}
-      - {section: LoRA, contents: 07_lora/*}
-      - {section: Data, contents: 08_data/*}
-      - {section: Models, contents: 09_models/*}
-      - {section: Evaluation, contents: 10_evaluation/*}
-      - {section: Export, contents: 11_export/*}
-      - {section: Merging, contents: 12_merge/*}
-      - {section: Distillation, contents: 13_distill/*}
-      - {section: Monitoring, contents: 14_monitor/*}
-      - {section: Efficiency, contents: 15_efficiency/*}
-      - {section: Several processes, contents: 16_distributed/*}
-      - {section: Training, contents: 17_training/*}
-      - {section: The manifest, contents: 18_manifest/*}
-      - {section: The command line, contents: 19_cli/*}
-      - text: "---"
+      - section: Chapters
+        contents:
+          - architecture.ipynb
+          - {section: Basics, contents: 00_base/*}
+          - {section: Kernels, contents: 01_kernels/*}
+          - {section: Kernels for a GPU, contents: 01_kernels_cuda/*}
+          - {section: Gradients, contents: 02_gradients/*}
+          - {section: Layers, contents: 03_nn/*}
+          - {section: Optimizers, contents: 04_optim/*}
+          - {section: Quantization, contents: 05_quant/*}
+          - {section: Model files, contents: 06_formats/*}
+          - {section: LoRA, contents: 07_lora/*}
+          - {section: Data, contents: 08_data/*}
+          - {section: Models, contents: 09_models/*}
+          - {section: Evaluation, contents: 10_evaluation/*}
+          - {section: Export, contents: 11_export/*}
+          - {section: Merging, contents: 12_merge/*}
+          - {section: Distillation, contents: 13_distill/*}
+          - {section: Monitoring, contents: 14_monitor/*}
+          - {section: Efficiency, contents: 15_efficiency/*}
+          - {section: Several processes, contents: 16_distributed/*}
+          - {section: Training, contents: 17_training/*}
+          - {section: The manifest, contents: 18_manifest/*}
+          - {section: The command line, contents: 19_cli/*}
       - section: Reference
         contents:
           - reference/00_manifest.ipynb
