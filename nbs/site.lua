@@ -4,7 +4,7 @@ local text = pandoc.utils.stringify
 -- A table of sentences is too wide for a phone. There its rows are stacked, so each cell needs its column's name.
 function Table(table)
   local head, longest = table.head.rows[1], 0
-  if not head or table.classes:includes("dataframe") then return end
+  if not head or #head.cells < #table.colspecs or table.classes:includes("dataframe") then return end
   for _, body in ipairs(table.bodies) do
     for _, row in ipairs(body.body) do
       for at, cell in ipairs(row.cells) do
