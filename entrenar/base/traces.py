@@ -160,7 +160,7 @@ def tracing(
     folder: PathLike, process: str = "main", *, clocked: bool = True, across_fork: bool = True,
     variable: str | None = CLOCK_VARIABLE, compress_above: float | None = None,
 ) -> Iterator[Tracer]:  # fmt: skip
-    "Trace a block into `folder`. The clock starts from the environment's `variable`, and reaches new programs through it."
+    "Trace a block into `folder`. The clock starts from the environment's, and is handed to programs that the block starts."
     variable, outer = variable if clocked else None, active()
     before = os.environ.get(variable or "")
     tracer = Tracer(Path(folder).resolve(), process, Clock(variable))
