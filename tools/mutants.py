@@ -35,7 +35,7 @@ TESTS = {
     "optim/*": ("values optim", ""),
     "lora/*": ("lora models", ""),
     "quant/*": ("quant_values quant", ""),
-    "merge/*": ("merge merge_adapters merge_methods merge_parts merge_recipes", ""),
+    "merge/*": ("merge merge_adapters merge_methods merge_parts merge_plan merge_recipes", ""),
     "kernels/updates": ("values optim", "recorded.*(SGD|Ada|RMS)|compiled|clipping|lamb|saved_state"),
     "kernels/products": ("kernels integers", "matmul|tuning|bounds|any_shape"),
     "kernels/tiles": ("kernels", "matmul|tuning|bounds"),

@@ -60,10 +60,11 @@ def test_classification_metrics_are_scikit_learns(classes):
 
 
 @pytest.mark.parametrize("spread", [3.0, 0.0])
-def test_regression_metrics_are_scikit_learns(spread):
+@pytest.mark.parametrize("shape", [(100,), (100, 3)])
+def test_regression_metrics_are_scikit_learns(spread, shape):
     rng = np.random.default_rng(0)
-    labels = rng.normal(10, spread, 100)
-    outputs = labels + rng.normal(size=100)
+    labels = rng.normal(10, spread, shape)
+    outputs = labels + rng.normal(size=shape)
     assert evaluation.mae(labels, outputs) == pytest.approx(sk.mean_absolute_error(labels, outputs))
     assert evaluation.rmse(labels, outputs) == pytest.approx(sk.root_mean_squared_error(labels, outputs))
     assert evaluation.r2(labels, outputs) == pytest.approx(sk.r2_score(labels, outputs))
