@@ -155,6 +155,7 @@ def test_pefts_ways_to_pick_layers(options, picked):
         (lambda m: lora.apply(m, 0), "rank of 1"),
         (lambda m: lora.apply(m, dropout=1.0), "dropout from 0"),
         (lambda m: lora.apply(m, dropout=-0.1), "dropout from 0"),
+        (lambda m: lora.apply(m, dropout=10), "dropout from 0"),
         (lambda m: lora.apply(m, target_modules="up_proj", modules_to_save=["mlp"]), "at least one target"),
         (lambda m: lora.apply(m, target_modules_pattern="*"), "not a regular expression"),
         (lambda m: lora.apply(m, target_modules_pattern="x"), f"look like '{Q}'"),

@@ -24,10 +24,10 @@ def parent(name, values, dtype=np.float32, **config):
     return Parent(name, {"num_hidden_layers": 3} | config, tensors)
 
 
-def planned(recipe, *parents, seed=0):
+def planned(recipe, *parents, seed=0, places=()):
     recipe = read_recipe({"merge_method": "linear"} | recipe)
     check_counts(recipe)
-    return planned_model(recipe, made_alike(parents), Vocabulary(None), seed)
+    return planned_model(recipe, made_alike(parents), Vocabulary(None, places=dict(places)), seed)
 
 
 def values(model):
@@ -60,6 +60,23 @@ def test_a_models_parameter_beats_its_slices_which_beats_the_recipes():
     assert values(planned(recipe, parent("a", 1))) == dict(zip(NAMES, [5, 2, 3, 3, 5]))
 
 
+def test_a_list_with_an_entry_for_each_layer_follows_the_first_source():
+    lists = {"layer_types": [*"xyz"], "layer_few": [1], "layer_many": [1, 2, 3, 4], "ids": [*"xyz"]}
+    slices = [
+        {"sources": [source("a", [2, 3]), source("b", [0, 1])]},
+        {"sources": [source("b", [0, 2]), source("a", [1, 3])]},
+    ]
+    parents = parent("a", 1, **lists), parent("b", 1, layer_types=[*"uvw"])
+    config = planned({"slices": slices, "parameters": {"weight": 1}}, *parents).config
+    assert {key: config[key] for key in lists} == lists | {"layer_types": [*"zuv"]}
+
+
+def test_only_rows_that_belong_to_tokens_are_lined_up():
+    both = Parent("a", {}, dict.fromkeys(NAMES, Stream.of(np.float32([[1], [2]]))))
+    result = planned({"models": [source("a", weight=1)]}, both, places={"a": np.array([1, 0])})
+    assert [tensor.whole().ravel().tolist() for tensor in result.tensors.values()] == [[2, 1]] + [[1, 2]] * 4
+
+
 def test_layers_of_different_numbers_are_merged():
     part = {"sources": [source("a", [0, 2], weight=1), source("b", [1, 3], weight=1)]}
     result = planned({"slices": [part]}, parent("a", [0, 2, 4, 6, 0]), parent("b", [0, 20, 40, 60, 0]))
@@ -81,6 +98,32 @@ def test_dtype_rounds_the_parents_and_out_dtype_only_the_result(types, value, wr
     result = planned(recipe | types, parent("a", 1 + 2**-9), parent("b", 1))
     assert set(values(result).values()) == {value}
     assert {result.config["dtype"], *(tensor.format for tensor in result.tensors.values())} == {written}
+
+
+@pytest.mark.parametrize("other, written", [(np.float16, "float16"), (np.float32, "float32")])
+def test_parents_of_one_type_keep_it(other, written):
+    recipe = {"base_model": "a", "models": [source("b")], "parameters": {"weight": 1}}
+    result = planned(recipe, parent("a", 1, np.float16), parent("b", 3, other))
+    assert result.config["dtype"] == written and set(values(result).values()) == {2}
+
+
+def test_parents_must_agree_in_shapes_and_in_whole_numbers():
+    recipe = {"models": [source("a"), source("b")], "parameters": {"weight": 1}}
+    assert set(values(planned(recipe, parent("a", 7, np.int64), parent("b", 7, np.int64))).values()) == {7}
+    with pytest.raises(InputError, match="whole numbers that differ"):
+        planned(recipe, parent("a", 7, np.int64), parent("b", 8, np.int64))
+    for wider in 0, 1:
+        parents = parent("a", 1), parent("b", 1)
+        parents[wider].tensors["norm.weight"] = Stream.of(np.ones(2, np.float32))
+        with pytest.raises(InputError, match="models of one size"):
+            planned(recipe, *parents)
+
+
+def test_a_base_counts_as_a_model_where_it_has_no_part_of_its_own():
+    result = planned(
+        {"merge_method": "passthrough", "base_model": "a", "models": [source("a")]}, parent("a", 3)
+    )
+    assert set(values(result).values()) == {3}
 
 
 def test_each_tensor_and_each_seed_gets_a_mask_of_its_own():
