@@ -262,3 +262,16 @@ def test_a_head_that_came_with_an_adapter_is_used_and_saved_again(merged, tmp_pa
     assert np.array_equal(model.lm_head.weight.data, head)
     lora.save(lora.merge(model) if merged else model, tmp_path / "ours")
     assert_close(lora.load(tiny_model(), tmp_path / "ours")(IDS), model(IDS))
+
+
+def test_a_base_that_was_quantized_in_two_ways_is_not_recorded_as_one(tmp_path, capsys):
+    model = en.quant.quantize_model(tiny_model(), "int8", exclude=["mlp"])
+    en.quant.quantize_model(model, "int8", exclude=["mlp"])
+    assert not capsys.readouterr().err
+    lora.save(lora.apply(en.quant.quantize_model(model, "int2")), tmp_path / "adapter")
+    assert not (tmp_path / "adapter/base_quantization.json").exists() and "Warning" in capsys.readouterr().err
+
+
+def test_an_adapter_that_is_folded_in_cannot_be_exported_alone(tmp_path):
+    with pytest.raises(InputError, match="unmerge"):
+        en.export.export_adapter(lora.merge(disturb(lora.apply(tiny_model()))), tmp_path / "adapter.gguf")

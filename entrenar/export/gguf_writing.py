@@ -89,6 +89,8 @@ def write_gguf_adapter(conversion: Conversion, format: str, path: Path) -> None:
     outer = {"lm_head", *(place for place, layer in layers.items() if layer.output_axis)}
     if not layers:
         raise InputError("This model has no adapter to export. Give a LoRA run, or a model and --adapter.")
+    if any(layer.merged for layer in layers.values()):
+        raise InputError("This adapter is folded into its weights. Call lora.unmerge first.")
     if whole := saved_modules(model):
         raise InputError(
             f"This adapter trains {whole[0]} whole, which a GGUF adapter cannot hold. Export the merged model."

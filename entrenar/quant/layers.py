@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from .. import nn
 from ..autograd import Parameter, Tensor, record
-from ..base.errors import InputError, brief
+from ..base.errors import InputError, brief, say
 from ..base.waiting import counted
 from ..kernels import Stored, encode, to_device
 from ..kernels.stored import packing_of
@@ -31,6 +31,15 @@ def inner_layers(model: nn.Module) -> dict[str, nn.Linear]:
         and not path.startswith(("lm_head", "classifier"))
         and not path.endswith(("lora_A", "lora_B"))
     }
+
+
+def _note(model: nn.Module, how: dict[str, Any]) -> None:
+    "Keep how a model was quantized, for its adapter to record. There is room for one way."
+    if vars(model).setdefault("quantized_as", how) not in (how, None):
+        vars(model)["quantized_as"] = None
+        say(
+            "Warning: an adapter cannot record a base that is quantized in two ways. Repeat both calls before lora.load."
+        )
 
 
 def quantize_model(model: Model, type: str = "nf4", exclude: Sequence[str] = ()) -> Model:
@@ -53,8 +62,7 @@ def quantize_model(model: Model, type: str = "nf4", exclude: Sequence[str] = ())
                 )
             source.let_go()
             layer.to(device)
-            # An adapter records this.
-            vars(model)["quantized_as"] = {"type": format, "exclude": list(exclude)}
+            _note(model, {"type": format, "exclude": list(exclude)})
     return model
 
 # %% ../../nbs/05_quant/02_layers.ipynb #b8a050ed
