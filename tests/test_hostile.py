@@ -285,6 +285,21 @@ def test_what_the_fuzzer_found_in_adapters(changes, tiny, tmp_path, cli):
     assert "is not supported" in said and len(said) < 600
 
 
+def test_the_least_share_of_an_epoch_is_one_step(job, cli):
+    assert "Steps: 1," in cli("train", job, "--dry-run", "--set", "training.epochs=1e-300").out
+
+
+def test_a_key_that_is_repeated_often_is_one_fault(job, cli):
+    job.write_text("model: {source: m}\ndata: {train: a.jsonl}\n" + "seed: 1\n" * 3000)
+    [line] = cli("validate", job, status=2).err.splitlines()
+    assert "line 4: seed: is given twice, first on line 3" in line
+
+
+def test_a_temperature_whose_square_overflows(job, cli):
+    setting = "distillation={teacher: t, temperature: 1e300}"
+    assert "distillation.temperature" in cli("validate", job, "--set", setting, status=2).err
+
+
 def test_parquet_text_that_is_not_utf8(tmp_path, cli):
     pandas.DataFrame({"text": ["whole"]}).to_parquet(path := tmp_path / "rows.parquet", compression=None)
     path.write_bytes(path.read_bytes().replace(b"whole", b"\x93hole"))

@@ -162,7 +162,7 @@ class Job:
         if t.duration:
             return {"duration": seconds_in(t.duration)}
         if t.max_steps or t.epochs:
-            return {"max_steps": t.max_steps or math.ceil(round((t.epochs or 0) * len(loader), 9))}
+            return {"max_steps": t.max_steps or max(1, math.ceil(round((t.epochs or 0) * len(loader), 9)))}
         last, before = self.stages[-1], [0, *(stage.until_step for stage in self.stages)][-2]
         one_pass = math.ceil(sum(map(len, last.rows)) / (loader.batch_size * loader.accumulation_steps))
         return {"max_steps": int(last.until_step if math.isfinite(last.until_step) else before + one_pass)}

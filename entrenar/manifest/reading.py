@@ -177,7 +177,7 @@ def load_manifest(source: PathLike | Mapping[str, Any], overrides: Sequence[str]
     found = [(line_of(key), key, message) for key, message in faults.items()]
     found += [
         (line, key, f"is given twice, first on line {document.lines[key]}. Keep one.")
-        for key, line in document.duplicates
+        for key, line in dict(reversed(document.duplicates)).items()  # each key's first repeat
     ]
     report = []
     for line, key, message in sorted(found, key=lambda fault: fault[0]):

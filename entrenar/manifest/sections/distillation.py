@@ -9,7 +9,7 @@ __all__ = ['Teacher', 'WeightedTeacher', 'Layers', 'Distillation']
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, Field
 
 from ..fields import Count, Location, Name, Positive, Section, Several, Share, Switch, Whole
 
@@ -61,7 +61,7 @@ class Distillation(Switch):
 
     teacher: Annotated[Teacher, _Named] | None = None
     teachers: Annotated[list[Annotated[WeightedTeacher, _Named]], Several] = []
-    temperature: Positive = 2.0
+    temperature: Annotated[Positive, Field(le=1e6)] = 2.0
     "Both models' logits are divided by this."
     alpha: Share = 0.5
     "The teachers' share of the loss. The rest is cross-entropy."
