@@ -55,6 +55,14 @@ def test_neither_threads_nor_deterministic_tunings_change_a_bit():
         en.set_num_threads(before)
 
 
+@pytest.mark.parametrize("threads", [1, 2, 3, 5, 8])
+def test_no_count_of_threads_cuts_through_a_packed_run(threads):
+    en.set_num_threads(threads)
+    for n in 32, 96, 160, 576:
+        a, b = normal(50, 64), kernels.encode(normal(64, n), "q8_0")
+        assert_close(kernels.matmul(a, b), a @ b.decoded(), 1e-5)
+
+
 def test_kernels_can_be_launched_from_several_threads():
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda _: product(), range(16)))
@@ -112,7 +120,7 @@ OTHER_WIDTH = """
 import sys, pytest
 from entrenar.kernels import compiler
 assert compiler.WIDTH == int(sys.argv[1])
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-k", "fused or float16", *sys.argv[2:]]))
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-k", "fused or float16 or packed_run", *sys.argv[2:]]))
 """
 PRETEND = """
 import llvmlite.binding

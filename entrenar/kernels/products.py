@@ -25,9 +25,10 @@ def _blocked(name: str, fill: Kernel, multiply: Kernel) -> Callable[..., None]:
         item: int, scratch: Scratch, a: View, data: Bytes, code: Ints, thin: Rows, thin_data: Bytes, thin_code: Ints,
         out: OutRows, transposed: bool, scale: float, add: bool, cut: Ints,
     ) -> None:  # fmt: skip
-        height, width, inner, depth, span = cut[0], cut[1], cut[2], cut[3], cut[4]
-        top, left = divmod(item, (out.shape[1] + width - 1) // width)
-        own, left = slice(top * height, top * height + height), left * width
+        height, inner, depth, span, edges = cut[0], cut[1], cut[2], cut[3], cut[4:]
+        top, column = divmod(item, len(edges) - 1)
+        own, left = slice(top * height, top * height + height), edges[column]
+        width = edges[column + 1] - left
         spare = past(scratch, max(span, thin.shape[1]) * width)
         c = out[own, left : left + width]
         for k in range(0, inner, depth):
@@ -82,16 +83,20 @@ tuning = Tuning()
 def _cut(
     m: int, k: int, n: int, transposed: bool, bits: int, width: int, depth: int, threads: int
 ) -> tuple[int, Array]:
-    "How many blocks there are, and the sizes that each needs to know."
+    "How many blocks there are, and what each needs to know: four sizes, and then the columns at which blocks meet."
     if m <= 32 and not transposed:  # the time goes in reading the right side, so read long runs of it
         width, depth = 768, 64
-    width = -(-min(width, -(-n // threads)) // WIDTH) * WIDTH
+    width = -(-min(width, -(-n // threads)) // 32) * 32  # whole vectors, and whole runs of a packed format
     across = -(-n // width)
     down = max(-(-m // 1024), 1 if across % threads == 0 else -(-2 * threads // across))
     height = max(-(-m // (down * tiles.TILE)), 4) * tiles.TILE
     depth = -(-k // (-(-k // depth) * 32)) * 32  # equal parts, none deeper than a panel
     span = depth if bits == 32 else integers.span_of(depth)  # of a part, on the left side
-    return across * -(-m // height), np.array([height, width, k, depth, span])
+    edges = set(range(0, (across + 1) * width, width))
+    if down == 1 and m > 32 and threads > 1:
+        for last in range(across // threads - 1, across, across // threads):
+            edges |= set(range(last * width, min(last * width + width, n), 32))
+    return (len(edges) - 1) * -(-m // height), np.array([height, k, depth, span, *sorted(edges)])
 
 
 @parallel
@@ -114,7 +119,7 @@ def _in_blocks(
     block = _in_floats
     if bits != 32:
         round_left, block = _in_integers(integers.BEST, winograd.PAYS)
-        depth, span = cut[3:].tolist()
+        depth, span = cut[2:4].tolist()
         words = np.empty((m, -(-k // depth) * span), np.float32)
         round_left(m, rows(a), depth, span, words, grain=16)
         a = words
