@@ -96,13 +96,14 @@ readme: .venv/.with-dev .tools/site ## Write README.md from nbs/index.ipynb
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "entrenar needs Python 3.11 or later: make PYTHON=python3.12 ...")'
 	$(PYTHON) -m venv $(@:/bin/python=)
 
+# Each stamp is a copy of what was installed from, since an export touches pyproject.toml without changing it.
 .venv/.with-%: pyproject.toml | .venv/bin/python
-	$(BIN)/python -m pip install -q -e '.$(if $(filter core,$*),,[$*])'
-	@touch $@
+	@cmp -s $< $@ || { set -x; $(BIN)/python -m pip install -q -e '.$(if $(filter core,$*),,[$*])'; }
+	@cp $< $@
 
 .venv-peers/.with-%: pyproject.toml | .venv-peers/bin/python
-	$(PEERS)/python -m pip install -q -e '.[$*]'
-	@touch $@
+	@cmp -s $< $@ || { set -x; $(PEERS)/python -m pip install -q -e '.[$*]'; }
+	@cp $< $@
 
 .tools/site: PACKAGES = quarto lychee
 .tools/llama: PACKAGES = 'llama.cpp=*=cpu*'

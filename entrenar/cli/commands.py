@@ -307,7 +307,7 @@ def export(
     """
     from entrenar.cli import exporting
 
-    exporting.show(exporting.export(model, adapter, output, type, data, force, adapter_only), as_json)
+    exporting.export(model, adapter, output, type, data, force, as_json, adapter_only)
 
 
 @app.command(short_help="Quantize a model, and report what it lost.")
@@ -325,7 +325,7 @@ def quantize(
     """
     from entrenar.cli import exporting
 
-    exporting.show(exporting.export(model, None, output, type, data, force), as_json, every_tensor=True)
+    exporting.export(model, None, output, type, data, force, as_json, every_tensor=True)
 
 
 @app.command()

@@ -7,6 +7,7 @@ __all__ = ['describe']
 
 # %% ../../nbs/19_cli/02_inspecting.ipynb #deb91c11
 import itertools
+import json
 import math
 from collections import Counter
 from collections.abc import Mapping
@@ -113,15 +114,18 @@ def _adapter(folder: Path) -> dict[str, Any]:
     )
 
 # %% ../../nbs/19_cli/02_inspecting.ipynb #0301ebe6
+def _cell(value: Any) -> Any:
+    return (
+        json.dumps(value, ensure_ascii=False, default=str)[:200] if isinstance(value, list | dict) else value
+    )
+
+
 def _data(path: Path) -> dict[str, Any]:
     rows, found = read_rows(path), {"kind": "data", "format": format_of(path)}
     if found["format"] == "text":
         return found | {"characters": f"{sum(len(row.fields['text']) for row in rows):,}"}
     sample = Table(
-        (
-            Row({k: brief(v, 200) if isinstance(v, list | dict) else v for k, v in r.fields.items()}, r.place)
-            for r in itertools.islice(rows, 10_000)
-        ),
+        (Row({k: _cell(v) for k, v in r.fields.items()}, r.place) for r in itertools.islice(rows, 10_000)),
         path,
     )
     found["rows"] = f"{len(sample) + sum(1 for _ in counted(rows, 'Reading further rows')):,}"

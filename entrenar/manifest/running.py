@@ -27,6 +27,7 @@ from ..evaluation.held_out import confusion, evaluate
 from ..export import Report, export_model, save_model
 from ..formats.runs import holds_run
 from ..kernels import Array
+from ..kernels.products import Tuning
 from .accounting import budgets_of, enforce, meters_for, traced
 from .job import Job, Source, held_out, model_fingerprint, settle
 from .parts import metrics_for
@@ -181,19 +182,20 @@ def _export_gguf(job: Job, run: Run) -> None:
         )
 
 
+def _tuning_for(m: Manifest, trainer: Trainer) -> Tuning:
+    if not m.training.benchmark:
+        return replace(kernels.tuning)
+    tokens = trainer.loader.token_budget if unit_of(trainer) == "tokens" else trainer.loader.batch_size
+    model: Any = trainer.model
+    return fastest(model, tokens, m.training.deterministic, 16 if trainer.mixed_precision == "auto" else 32)
+
+
 def _carry_out(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Callback]) -> None:
     m, folds = job.m, job.folds()
     model: Any = trainer.model
-    tokens = trainer.loader.token_budget if unit_of(trainer) == "tokens" else trainer.loader.batch_size
-    bits = 16 if trainer.mixed_precision == "auto" else 32
-    choice = (
-        fastest(model, tokens, m.training.deterministic, bits)
-        if m.training.benchmark
-        else replace(kernels.tuning)
-    )
     if tokenizer := getattr(model, "tokenizer", None):
         tokenizer.set_aside()  # the rows are ids by now
-    with tuned(choice), log.recording(trainer):
+    with tuned(_tuning_for(m, trainer)), log.recording(trainer):
         place = several(kernels.get_num_threads(), "thread") if job.device == "cpu" else job.device
         say(
             f"Training {{trainable_parameters:,}} of {{parameters:,}} parameters on {place}.".format(

@@ -67,7 +67,7 @@ class Monitoring(Section):
     alerts: Annotated[list[Alert], Several] = []
     cost: Cost = Field(default_factory=Cost)
     budgets: Location | None = None
-    "A [budgets file](09_efficiency.ipynb). A run that breaks it is saved, and ends with exit 1."
+    "A [budgets file](../reference/09_efficiency.ipynb). A run that breaks it is saved, and ends with exit 1."
 
 
 class Output(Section):

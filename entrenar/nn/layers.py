@@ -103,6 +103,9 @@ class Dropout(Module):
     def forward(self, input: Tensor) -> Tensor:
         return functions.dropout(input, self.p, self.training)
 
+    def __repr__(self) -> str:
+        return f"Dropout(p={self.p})"
+
 
 class GELU(Module):
     "The GELU activation."

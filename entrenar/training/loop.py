@@ -6,6 +6,7 @@
 __all__ = ['BAD_STREAK', 'Callback', 'noting_signals', 'Trainer']
 
 # %% ../../nbs/17_training/01_loop.ipynb #256f4fc7
+import inspect
 import math
 import signal
 import threading
@@ -58,6 +59,10 @@ class Callback:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         vars(self).update(state_dict)
+
+    def __repr__(self) -> str:
+        given = [name for name in inspect.signature(type(self)).parameters if name in vars(self)]
+        return f"{type(self).__name__}({', '.join(f'{name}={brief(vars(self)[name])}' for name in given)})"
 
 # %% ../../nbs/17_training/01_loop.ipynb #eb1caf04
 @contextmanager
