@@ -27,8 +27,8 @@ def missed(section, found):
     return not all(verdicts)
 
 
-def run_parts(about, parts, results, unless_named=()):
-    """Run the parts that the command line names, or all. `parts` lists each module's functions."""
+def run_parts(about, parts, results, unless_named=(), under=None):
+    """Run the parts that the command line names, or all. `parts` lists each module's functions, and `under` is a key in the results."""
     homes, misses = {part: module for module in parts for part in parts[module]}, []
     parser = argparse.ArgumentParser(description=about)
     parser.add_argument("parts", nargs="*", help=", ".join(homes))
@@ -39,8 +39,9 @@ def run_parts(about, parts, results, unless_named=()):
         with tempfile.TemporaryDirectory() as folder:
             command = [sys.executable, "-c", CHILD.format(homes[part], part), folder]
             found = json.loads(subprocess.check_output(command, cwd=HERE))
-        earlier = json.loads(results.read_text()) if results.exists() else {}
-        results.write_text(json.dumps(earlier | {part: found}, indent=1) + "\n")
+        saved = json.loads(results.read_text()) if results.exists() else {}
+        (saved.setdefault(under, {}) if under else saved)[part] = found
+        results.write_text(json.dumps(saved, indent=1) + "\n")
         print(part, json.dumps(found))
         misses.append(missed(part, found))
     sys.exit(any(misses))
