@@ -116,7 +116,7 @@ def chat(folder):
 
 def full(folder):
     """Every weight trains, on 4 rows of 256 tokens."""
-    lengths = [DENSE] * 4 * 5
+    lengths = [DENSE] * 4 * 9
     return compared(
         interleave(entries(folder, MODEL, 4, lengths, ["padded"], ["lora=null", "optimizer.lr=2e-5"]), 2),
         4,

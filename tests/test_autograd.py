@@ -166,6 +166,22 @@ def test_fused_head_and_loss(tokens, vocabulary, monkeypatch):
     )
 
 
+@pytest.mark.parametrize("trained", [True, False])
+def test_the_head_can_go_backward_twice(trained):
+    (x, w), labels, results = normal(4, (7, 21), (33, 21)), np.arange(7), []
+    for loss in (
+        lambda x, w: fused.linear_loss(x, w, fused.against(labels)),
+        lambda x, w: F.cross_entropy(x @ w.T, labels, reduction="sum"),
+    ):
+        inputs = Tensor(x, requires_grad=True), Tensor(w, requires_grad=trained)
+        out = loss(*inputs)
+        for factor in 0.5, 0.0, 3.0:
+            out.backward(np.float32(factor), retain_graph=True)
+        results.append([t.grad for t in inputs if t.requires_grad])
+    for ours, plain in zip(*results, strict=True):
+        assert_close(ours, plain)
+
+
 def test_a_frozen_weight_stays_as_stored():
     weight = nn.Parameter(encode(normal(5, (9, 20))[0], "bfloat16"), requires_grad=False)
     x = Tensor(np.ones((3, 20), np.float32), requires_grad=True)

@@ -157,7 +157,7 @@ def attention(
     return out
 
 # %% ../../nbs/02_gradients/07_fused.ipynb #c157b58c
-LOGITS_AT_ONCE = 8_000_000  # just under the largest block that the allocator will reuse
+LOGITS_AT_ONCE = 8_380_000  # just under the largest block that the allocator will reuse
 
 
 def token_chunks(tokens: int, vocabulary: int, near: Any = None) -> list[slice]:
@@ -179,8 +179,8 @@ class against:
         return kernels.cross_entropy(logits, self.labels[chunk]).sum(dtype=np.float64)
 
 
-def _by_tokens(x: Array, weight: Tensor, score: Score, dx: Array | None, dw: Array | None) -> Any:
-    w, bits, loss = storage_of(weight), _enough_bits(), 0.0
+def _by_tokens(x: Array, weight: Tensor, score: Score, dx: Array | None, dw: Array | None, bits: int) -> Any:
+    w, loss = storage_of(weight), 0.0
     for chunk in token_chunks(len(x), len(weight), x):
         logits = matmul(x[chunk], w, True, bits=bits)
         loss += score(chunk, logits)
@@ -194,16 +194,19 @@ def _by_tokens(x: Array, weight: Tensor, score: Score, dx: Array | None, dw: Arr
 
 def linear_loss(hidden: Tensor, weight: Tensor, score: Score) -> Tensor:
     "The summed loss of the logits `hidden @ weight.T`."
-    dx, dw = (
-        kernels.zeros_like(t.data) if t.requires_grad and is_grad_enabled() else None
-        for t in (hidden, weight)
-    )
-    if isinstance(score, against) and dw is None and kernels.has_slabs(storage_of(weight)):
-        loss = kernels.frozen_head(hidden.data, storage_of(weight), score.labels, dx, _enough_bits())
-    else:
-        loss = _by_tokens(hidden.data, weight, score, dx, dw)
-    return record(
-        kernels.as_array(loss, np.float32),
-        (hidden, weight),
-        lambda g: [None if d is None else g * d for d in (dx, dw)],
-    )
+    bits, wanted = _enough_bits(), [t.requires_grad and is_grad_enabled() for t in (hidden, weight)]
+
+    def evaluate() -> tuple[Any, list[Array | None]]:
+        dx, dw = (kernels.zeros_like(t.data) if wants else None for t, wants in zip((hidden, weight), wanted))
+        if isinstance(score, against) and dw is None and kernels.has_slabs(storage_of(weight)):
+            return kernels.frozen_head(hidden.data, storage_of(weight), score.labels, dx, bits), [dx, dw]
+        return _by_tokens(hidden.data, weight, score, dx, dw, bits), [dx, dw]
+
+    loss, *unspent = evaluate()
+
+    def rule(g: Array) -> list[Array | None]:
+        # `dw` is as large as the head, so it is scaled in place. A retained graph must then make it again.
+        gradients = unspent.pop() if unspent else evaluate()[1]
+        return [None if d is None else operator.imul(d, g) for d in gradients]
+
+    return record(kernels.as_array(loss, np.float32), (hidden, weight), rule)
