@@ -22,7 +22,8 @@ def _speed(tokens):
 def _race(path):
     ours, threads = en.load_model(path), en.get_num_threads()
     theirs = llama_cpp.Llama(str(path), n_threads=threads, n_threads_batch=threads, verbose=False)
-    prompt = ours.tokenizer.encode_prompt("Count from one to fifty in words.")
+    # llama.cpp rounds activations, which can tip a near tie. This answer's first words have none.
+    prompt = ours.tokenizer.encode_prompt("Tell me a long story about a dragon.")
     makers = {
         "entrenar": lambda: ours.generate_ids(prompt),
         "llama.cpp": lambda: theirs.generate(prompt, temp=0, repeat_penalty=1),
