@@ -259,6 +259,7 @@ def test_the_modelfile_has_every_stop_and_keeps_text_as_text():
     assert text.count('"""') == 2 and "\nSYSTEM" not in text and "{{ .X" not in text
     assert text.startswith('FROM "./my model.gguf"\n')
     assert text.endswith('PARAMETER stop "<|endoftext|>"\nPARAMETER stop "<|im_end|>"\n')
+    assert "\nPARAMETER repeat_penalty 1\n" in text
     with pytest.raises(en.InputError, match="cannot name"):
         modelfile(plain, "a\nSYSTEM b.gguf")
 

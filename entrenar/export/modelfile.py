@@ -78,6 +78,8 @@ def modelfile(tokenizer: Tokenizer, file_name: str) -> str:
         say(
             "Warning: the chat template treats turns too differently for a Modelfile. Ollama will go by the one in the GGUF file."
         )
+    # Ollama's default marks down recent tokens, such as the quotes and commas that JSON must repeat.
+    lines.append("PARAMETER repeat_penalty 1")
     for stop in filter(None, map(tokenizer.backend.id_to_token, tokenizer.stop_ids)):
         if json.dumps(stop, ensure_ascii=False) == f'"{stop}"':
             lines.append(f'PARAMETER stop "{stop}"')
