@@ -13,6 +13,7 @@ import hashlib
 import inspect
 import math
 import re
+import threading
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -224,8 +225,13 @@ class Kernel:
         from numba.cuda.simulator.kernel import FakeCUDAKernel
 
         given = [f32(x) if hint is float else x for hint, x in zip(self.hints, arguments, strict=True)]
+        one_at_a_time = threading.Lock()
 
         def thread() -> None:  # the simulator stands in for `cuda` in this function's module
+            with (
+                one_at_a_time
+            ):  # it makes shared memory on first use, and threads that race would get one each
+                shared()
             with np.errstate(all="ignore"):
                 self.function(*given)
 
