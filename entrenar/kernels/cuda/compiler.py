@@ -228,9 +228,8 @@ class Kernel:
         one_at_a_time = threading.Lock()
 
         def thread() -> None:  # the simulator stands in for `cuda` in this function's module
-            with (
-                one_at_a_time
-            ):  # it makes shared memory on first use, and threads that race would get one each
+            # It makes shared memory on first use, and threads that race would get one each.
+            with one_at_a_time:
                 shared()
             with np.errstate(all="ignore"):
                 self.function(*given)
