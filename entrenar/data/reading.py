@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
+from ..base.encodings import open_text
 from ..base.errors import InputError, brief, suggest
-from ..base.files import PathLike, open_text
+from ..base.files import PathLike
 from ..base.spans import file_span
 from .delimited import LARGEST_ROW, delimited_rows, limited_lines
 
@@ -25,6 +26,7 @@ class Row(NamedTuple):
     fields: dict[str, Any]
     place: str
     piece: bool = False
+    file: str = ""
 
     def get(self, name: str) -> Any:
         "The value of a field, or None."
@@ -62,7 +64,7 @@ def _json_rows(file: TextIO, path: Path) -> Iterator[Row]:
         if at == len(text):
             break
         fields, end = _one_object(decode, text, at, f"{path}, line {line}")
-        yield Row(fields, f"{path}, line {line}")
+        yield Row(fields, f"{path}, line {line}", file=str(path))
         at, line = end, line + text.count("\n", at, end)
     if depth:
         raise InputError(f"{path}, line {line}: the list of rows is not closed. Is the file cut short?")
@@ -97,13 +99,13 @@ def _text_rows(file: TextIO, path: Path) -> Iterator[Row]:
     while piece := file.read(1 << 16) + file.readline(_BLOCK):
         if "\0" in piece:
             raise InputError(f"{path} is not a text file. Check the path, or set data.format.")
-        yield Row({"text": piece}, f"{path}, line {line}", piece=True)
+        yield Row({"text": piece}, f"{path}, line {line}", piece=True, file=str(path))
         line += piece.count("\n")
 
 
 def _table_rows(file: TextIO, path: Path) -> Iterator[Row]:
     return (
-        Row(fields, f"{path}, line {line}")
+        Row(fields, f"{path}, line {line}", file=str(path))
         for line, fields in delimited_rows(limited_lines(file, path), path)
     )
 
@@ -119,7 +121,7 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
         for number, fields in enumerate(
             itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1
         ):
-            yield Row(fields, f"{path}, row {number}")
+            yield Row(fields, f"{path}, row {number}", file=str(path))
     except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:
         raise InputError(
             f"{path} cannot be read as Parquet ({str(error).splitlines()[0][:100]}). Save it again."
@@ -153,5 +155,5 @@ def read_rows(path: PathLike, format: str | None = None) -> Iterator[Row]:
     if (format := format_of(path, format)) == "parquet":
         yield from _parquet_rows(Path(path))
     else:
-        with open_text(path) as file:
+        with open_text(Path(path)) as file:
             yield from _READERS[format](file, Path(path))
