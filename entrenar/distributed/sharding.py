@@ -158,7 +158,7 @@ class _Sharded(Parameter):
 
 def _give_back_memory() -> None:
     "The C library keeps what is freed for reuse, which is no help to a file that is about to be mapped."
-    with suppress(AttributeError):  # only glibc has this
+    with suppress(AttributeError, TypeError):  # only glibc has this, and Windows has no library by no name
         ctypes.CDLL(None).malloc_trim(0)
 
 

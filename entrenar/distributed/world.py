@@ -14,10 +14,11 @@ import time
 import traceback
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
+import psutil
 
 from .. import kernels
 from ..base.errors import InputError, RunError, say
@@ -32,10 +33,27 @@ _LAUNCHERS = {
 }
 
 
+def _in_slurm_shell() -> bool:
+    "Whether Slurm's task is not this process, but a shell on a terminal that started it."
+    if "SLURM_PTY_PORT" not in os.environ or os.environ.get("SLURM_PROCID") != "0":
+        return False
+    with suppress(KeyError, ValueError, psutil.Error):
+        task = psutil.Process(int(os.environ["SLURM_TASK_PID"]))
+        return task.pid != os.getpid() and task.terminal() is not None
+    return True
+
+
 def launched() -> tuple[int, int]:
     "This process's rank and the number of ranks, as `mpiexec` or `srun` gave them."
+    told = dict(os.environ)
+    if _in_slurm_shell():
+        told.pop("SLURM_STEP_NUM_TASKS", None)
+        if (
+            "PMI_JOBID" in told and "MPI_LOCALNRANKS" not in told
+        ):  # from Slurm's PMI, and not from MPICH's mpiexec
+            told.pop("PMI_SIZE", None)
     for names in _LAUNCHERS.items():
-        size, place = (os.environ.get(name, "") for name in names)
+        size, place = (told.get(name, "") for name in names)
         if size.isdecimal() and place.isdecimal():
             return int(place), int(size)
     return 0, 1
@@ -94,7 +112,7 @@ class World:
         request = self._ranks.Iallgather(own, shown)
         while not request.Test():
             waited = time.perf_counter() - began
-            if waited > 0.001:
+            if waited > 0.001 or not hasattr(os, "sched_yield"):
                 time.sleep(min(waited / 50, 0.005))
             else:
                 os.sched_yield()

@@ -8,13 +8,10 @@ __all__ = ['Board', 'SCRATCH', 'Scratch', 'usable_cores', 'get_num_threads', 'se
 # %% ../../nbs/01_kernels/03_threads.ipynb #82a239d4
 import ctypes
 import functools
-import math
 import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
@@ -23,6 +20,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic
 
+from ..base.cgroups import cpu_quotas
 from ..base.errors import InputError
 from .compiler import Array, Kernel, helper, kernel
 from .replay import noted
@@ -111,10 +109,7 @@ def usable_cores() -> int:
     limits = [psutil.cpu_count(logical=False) or os.cpu_count() or 1]
     if hasattr(os, "sched_getaffinity"):
         limits.append(len(os.sched_getaffinity(0)))
-    with suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        limits.append(math.ceil(int(quota) / int(period)))
-    return min(limits)
+    return min([*limits, *cpu_quotas()])
 
 # %% ../../nbs/01_kernels/03_threads.ipynb #52b08351
 SCRATCH = 1 << 21  # floats for each thread; pages that are never touched cost nothing
