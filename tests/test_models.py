@@ -96,7 +96,7 @@ def test_a_gated_or_missing_model_gets_one_line(error, status, message, job, cli
         response = SimpleNamespace(status_code=status, headers={}, request=None)
         raise getattr(huggingface_hub.errors, error)("No.\nReally.", response=response)
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    monkeypatch.setattr(huggingface_hub, "model_info", refuse)
     [line] = cli("train", job, "--set", "model.source=some/model", status=2).err.splitlines()
     assert message in line and not (job.parent / "run").exists()
 

@@ -156,7 +156,7 @@ def describe(source: str) -> dict[str, Any]:
             | facts(Run(path))
             | {"checkpoints": ", ".join(map(str, Checkpoints(path / "checkpoints").steps())) or "none"}
         )
-    folder = locate(source, check=lambda config: None)
+    folder = peft.adapter_in(source) or locate(source, check=lambda config: None)
     for name, reader in (peft.CONFIG, _adapter), ("config.json", _model):
         if (folder / name).exists():
             return reader(folder)

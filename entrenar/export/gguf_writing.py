@@ -18,6 +18,7 @@ from ..formats.gguf_file import save_gguf
 from ..formats.safetensors import Promise, promise
 from ..kernels import BYTES_PER_VALUE, Stored
 from ..lora.adapt import layer_number, lora_layers, saved_modules
+from ..lora.peft import brought_tables
 from ..models.gguf_mapping import family_of, settings_to_gguf
 from ..quant.arrays import fitting
 
@@ -94,6 +95,10 @@ def write_gguf_adapter(conversion: Conversion, format: str, path: Path) -> None:
     if whole := saved_modules(model):
         raise InputError(
             f"This adapter trains {whole[0]} whole, which a GGUF adapter cannot hold. Export the merged model."
+        )
+    if brought := brought_tables(model):
+        raise InputError(
+            f"This adapter has its own {brought[0]}, which a GGUF adapter cannot hold. Export the merged model."
         )
     if any(place in outer or layer.lora_magnitude_vector is not None for place, layer in layers.items()):
         raise InputError(

@@ -6,7 +6,6 @@
 __all__ = ['text_and_target', 'EncoderSubject']
 
 # %% ../../nbs/18_manifest/10_classifying.ipynb #81f3b4fd
-from pathlib import Path
 from typing import Any
 
 from ..base.errors import InputError, brief, say
@@ -14,6 +13,7 @@ from ..data.features import Column, fit_target
 from ..data.reading import column_named, find_name
 from ..data.tables import Table, task_of
 from ..data.tokenizer import load_tokenizer
+from ..formats.hub import locate_adapter
 from ..formats.runs import result_in
 from ..kernels import Array
 from .schema import Manifest
@@ -68,7 +68,7 @@ class EncoderSubject(TableSubject):
         model = load_model(str(self.m.model.source))
         target = fit_target(self.tables, rows, self.target, str(self.m.model.task))
         if start := self.m.lora and self.m.lora.init_from:
-            model.make_room_for(Path(result_in(str(start), ("adapter",))))
+            model.make_room_for(locate_adapter(result_in(str(start), ("adapter",))))
         if not _suits(model, target):
             if start and model.has_head:
                 raise InputError(

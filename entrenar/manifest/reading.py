@@ -214,11 +214,10 @@ def anchored(manifest: Manifest, source: PathLike | Mapping[str, Any] | Manifest
     paths += [
         (m.output, "dir"),
         (m.monitoring, "budgets"),
-        (m.lora, "init_from"),
         *((p, "path") for stage in m.training.curriculum for p in stage.data),
     ]
     models = [m.model, *(m.distillation.faculty if m.distillation is not None else [])]
-    named = [*((model, "source") for model in models), (m.data, "tokenizer")]
+    named = [*((model, "source") for model in models), (m.data, "tokenizer"), (m.lora, "init_from")]
     for i, (section, name) in enumerate([*paths, *named]):
         if text := getattr(section, name, None):
             path = os.path.abspath(file.parent / os.path.expanduser(text))

@@ -18,7 +18,8 @@ from typing import Any
 from ..base.errors import InputError, brief
 from ..base.files import read_json
 from ..formats import runs
-from ..formats.hub import TOKENIZER_FILES, download, hub_id, locate
+from ..formats.gguf_file import is_gguf
+from ..formats.hub import locate, locate_adapter
 from ..formats.safetensors import Safetensors
 from ..formats.weights import read_weights, weight_files
 from ..kernels import Array, Stored
@@ -162,12 +163,7 @@ class Adapter:
 
 def open_adapter(source: str, revision: str | None = None) -> Adapter:
     "The adapter in a folder, in a run, or on the Hub."
-    name = hub_id(source)
-    folder = (
-        download(name, revision, [peft.CONFIG, peft.WEIGHTS, *TOKENIZER_FILES])
-        if name
-        else Path(result_in(source))
-    )
+    folder = locate_adapter(result_in(source), revision)
     config, updates = peft.read_config(folder), {}
     if not (folder / peft.WEIGHTS).exists():
         raise InputError(
@@ -196,7 +192,7 @@ def open_adapter(source: str, revision: str | None = None) -> Adapter:
         raise InputError(
             f"{source} is a classifier's adapter. Fold it in with `entrenar export`, and merge the result."
         )
-    whole = {n.replace(".base_layer.", "."): t for n, t in tensors.items()}
+    whole = {n.replace(".base_layer.", "."): t for n, t in tensors.items() if not peft.is_spare(n)}
     options = {
         k: v for k, v in read_json(folder / peft.CONFIG).items() if k in ("fan_in_fan_out", "task_type")
     }
@@ -215,6 +211,9 @@ def adapted(model: Parent, adapter: Adapter) -> Parent:
     "The model with the adapter folded in, as it is read."
     names = [*adapter.updates, *adapter.whole]
     model = model.prefixed_like(names)
+    tied, whole = HEAD not in model.tensors, adapter.whole
+    if tied and model.embedding and HEAD in whole.keys() & adapter.updates.keys():
+        whole = {model.embedding: whole[HEAD]} | whole  # the frozen head under an update is the embedding too
     model = model.untied() if {HEAD, model.embedding} & set(names) else model
     tensors = dict(model.tensors)
 
@@ -225,7 +224,7 @@ def adapted(model: Parent, adapter: Adapter) -> Parent:
                 f"{adapter.name} changes {brief(name, 100)} of shape {shape}, and {model.name} has {found}. Is it for this model?"
             )
 
-    for name, tensor in adapter.whole.items():
+    for name, tensor in whole.items():
         check(name, tensor.shape)
         tensors[name] = tensor
     for name, (b, a) in adapter.updates.items():
@@ -250,12 +249,10 @@ def open_reference(reference: str, home: Path = Path()) -> Parent | Adapter:
         model, _, adapter = (part.strip() for part in reference.rpartition("+"))
         found = adapted(as_model(open_reference(model, home)), open_adapter(*_place(adapter, home)))
         return replace(found, name=reference)
-    if (
-        os.path.exists(source)
-        and Path(result_in(source), peft.CONFIG).exists()
-        and not Path(source, "config.json").exists()
-    ):
-        return replace(open_adapter(source), name=reference)
+    if not is_gguf(source) and (folder := peft.adapter_in(result_in(source), revision)):
+        alone = open_adapter(source, revision)
+        both = peft.holds_base(source, folder)
+        return replace(adapted(open_model(source, revision), alone) if both else alone, name=reference)
     return replace(open_model(source, revision), name=reference)
 
 

@@ -6,17 +6,16 @@
 __all__ = ['architecture_of', 'load_gguf', 'build', 'load_model', 'add_adapter']
 
 # %% ../../nbs/09_models/14_loading.ipynb #a6da9039
-from pathlib import Path
 from typing import Any, Literal
 
 import pydantic
 
-from ..base.errors import InputError, brief
+from ..base.errors import InputError, brief, say
 from ..base.files import PathLike, parse_settings, read_json
 from ..data.tokenizer import load_tokenizer
 from ..data.vocabulary import from_gguf
 from ..formats.gguf_file import Gguf, is_gguf
-from ..formats.hub import hub_id, locate
+from ..formats.hub import hub_id, locate, locate_adapter
 from ..formats.packed import plain_config, unpacked
 from ..formats.runs import result_in
 from ..formats.weights import read_weights
@@ -89,17 +88,22 @@ class _QuantizedBase(pydantic.BaseModel):
 def load_model(source: PathLike, adapter: PathLike | None = None) -> Any:
     "A model, with `adapter` on it if one is given: a `CausalLM`, an `Encoder` or a `TableModel`."
     source, revision, base = result_in(source), None, None
-    if Path(source, peft.CONFIG).exists() and not Path(source, "config.json").exists():
+    folder = None if is_gguf(source) else peft.adapter_in(source)
+    if folder and peft.holds_base(source, folder):
+        if adapter is None:
+            say(f"{source} holds a model and an adapter. The adapter is put on the model.")
+        adapter = adapter or folder
+    elif folder:
         if adapter is not None:
             raise InputError(f"{source} is an adapter already. Give the base model beside the other adapter.")
-        config = peft.read_config(source)
+        config = peft.read_config(folder)
         if not config.base_model_name_or_path:
             raise InputError(
                 f"{source} does not name its base model. Give the base as the model, and this as the adapter."
             )
-        if (record := Path(source, peft.BASE)).exists():
+        if (record := folder / peft.BASE).exists():
             base = parse_settings(_QuantizedBase, read_json(record), record)
-        source, adapter, revision = config.base_model_name_or_path, source, config.revision
+        source, adapter, revision = config.base_model_name_or_path, folder, config.revision
     model = _load_base(source, revision)
     if base is not None:
         quantize_model(model, base.type, base.exclude)
@@ -112,11 +116,11 @@ def add_adapter(model: Any, adapter: PathLike) -> None:
     "Put an adapter, a GGUF adapter or a run's adapter on a model."
     if is_gguf(adapter):
         return load_gguf_adapter(model, adapter)
-    folder = result_in(adapter, ("adapter", "model"))
+    folder = locate_adapter(result_in(adapter, ("adapter", "model")))
     if isinstance(model, Encoder):
-        model.make_room_for(Path(folder))
+        model.make_room_for(folder)
     peft.load(model, folder)
-    if Path(folder, "tokenizer.json").exists():
+    if (folder / "tokenizer.json").exists():
         stops = model.tokenizer.stop_ids if model.tokenizer else []
-        model.tokenizer = load_tokenizer(Path(folder))
+        model.tokenizer = load_tokenizer(folder)
         model.tokenizer.stop_ids = sorted({*stops, *model.tokenizer.stop_ids})

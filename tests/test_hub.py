@@ -1,0 +1,148 @@
+"""Models and adapters by their Hub ids, and adapters in the places where people keep them."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from hub_stand_in import serving
+from huggingface_hub import constants, hf_hub_download, snapshot_download
+
+import entrenar as en
+from entrenar.base.errors import InputError
+from entrenar.formats.hub import _warn_of
+from support import CHATML, assert_close, disturb, tiny_model
+
+IDS = [[5, 9, 200, 31]]
+
+
+@pytest.fixture
+def hub(tiny, tmp_path, monkeypatch):
+    """With `org/base`, whose tag `v1` has other weights."""
+    monkeypatch.chdir(tmp_path)
+    _warn_of.cache_clear()
+    with serving(tmp_path / "cache") as hub:
+        en.export.save_model(tiny_model(seed=1), tmp_path / "old")
+        hub.old = hub.push("org/base", tmp_path / "old", "v1")
+        hub.push("org/base", tiny)
+        yield hub
+
+
+@pytest.fixture
+def tuned(hub, tmp_path):
+    """A model whose adapter is in the folder `lora`, and on the Hub as `org/lora`."""
+    en.lora.save(model := disturb(en.lora.apply(en.load_model("org/base"), 3)), tmp_path / "lora")
+    hub.push("org/lora", tmp_path / "lora")
+    return model
+
+
+def test_a_whole_cache_needs_no_request(hub, tiny, capsys):
+    assert_close(en.load_model("org/base")(IDS), en.load_model(tiny)(IDS))
+    hub.requests.clear()
+    assert en.load_model("hf://org/base").tokenizer.template.source == CHATML
+    assert not hub.requests and "Warning" not in capsys.readouterr().err
+
+
+def half_filled():
+    for file in "config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors":
+        hf_hub_download("org/base", file)
+
+
+def test_a_half_filled_cache_is_completed_from_the_same_commit(hub, tiny, tmp_path):
+    half_filled()
+    hub.push("org/base", tmp_path / "old")
+    model = en.load_model("org/base")
+    assert (
+        model.tokenizer.template.source == CHATML
+        and (model.tokenizer.folder / "generation_config.json").exists()
+    )
+    assert_close(model(IDS), en.load_model(tiny)(IDS))
+
+
+def test_a_file_that_does_not_arrive_is_named_and_fetched_next_time(hub):
+    hub.failing = ("chat_template.jinja",)
+    for _ in range(2):
+        with pytest.raises(InputError, match=r"lacks chat_template\.jinja"):
+            en.load_model("org/base")
+    hub.failing = ()
+    assert en.load_model("org/base").tokenizer.template
+
+
+def test_offline_the_files_that_may_be_missing_are_named(hub, capsys):
+    half_filled()
+    constants.HF_HUB_OFFLINE = True
+    en.load_model("org/base")
+    [warning] = [line for line in capsys.readouterr().err.splitlines() if "Warning" in line]
+    assert "chat_template.jinja" in warning and "generation_config.json" in warning
+
+
+def test_offline_a_cache_that_the_hubs_client_filled_is_judged_by_its_list(hub, capsys):
+    snapshot_download("org/base")
+    snapshot_download("org/base", revision="v1", ignore_patterns=["generation*"])
+    constants.HF_HUB_OFFLINE = True
+    assert en.load_model("org/base").tokenizer.template and "Warning" not in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"lacks generation_config\.json"):
+        en.load_model("org/base@v1")
+
+
+def test_a_revision_is_honoured(hub, job, cli, tmp_path):
+    hub.push("org/base", tmp_path / "old", "refs/pr/2")
+    for revision in "v1", hub.old, "refs/pr/2":
+        assert_close(en.load_model(f"org/base@{revision}")(IDS), tiny_model(seed=1)(IDS))
+    assert (
+        "float32" in cli("inspect", "hf://org/base@v1").out and "bfloat16" in cli("inspect", "org/base").out
+    )
+    cli("train", job, "--set", "model.source=org/base@v1", "--set", "data.tokenizer=org/base@v1")
+    config = json.loads((tmp_path / "run/adapter/adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == ("org/base", hub.old)
+    with pytest.raises(InputError, match="'org/base@v2' has no such revision"):
+        en.load_model("org/base@v2")
+    with pytest.raises(InputError, match="no such model"):
+        en.load_model("org/nothing@v1")
+
+
+def test_an_adapter_loads_by_its_id(hub, tuned, tmp_path):
+    en.lora.save(other := disturb(en.load_model("lora"), 5), tmp_path / "other")
+    hub.push("org/lora", tmp_path / "other", "next")
+    for name, expected in ("org/lora", tuned), ("org/lora@next", other):
+        assert_close(en.load_model(name)(IDS), expected(IDS))
+        assert_close(en.load_model("org/base", name)(IDS), expected(IDS))
+        assert_close(en.lora.load(en.load_model("org/base"), name)(IDS), expected(IDS))
+
+
+def test_the_commands_take_an_adapters_id(tuned, job, cli):
+    assert "adapter" in cli("inspect", "org/lora").out
+    cli("export", "org/base", "--adapter", "org/lora", "-o", "exported")
+    cli(
+        "merge",
+        "org/lora",
+        "org/base+org/lora@main",
+        "--method",
+        "linear",
+        "--dtype",
+        "float32",
+        "-o",
+        "merged",
+    )
+    cli("train", job, "--set", "lora.init_from=org/lora", "--set", "optimizer.lr=1e-12")
+    for folder in "exported", "merged", "run":
+        assert_close(en.load_model(folder)(IDS), tuned(IDS), 1e-3)
+
+
+def test_an_adapter_beside_its_base_is_put_on_it(tuned, tiny, tmp_path, cli):
+    shutil.copytree(tiny, tmp_path / "lora", dirs_exist_ok=True)
+    config = tmp_path / "lora/adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"base_model_name_or_path": "gone"}))
+    cli("merge", "lora", "lora", "--method", "linear", "--dtype", "float32", "-o", "merged")
+    for model in en.load_model("lora"), en.load_model("lora", "lora"), en.load_model("merged"):
+        assert_close(model(IDS), tuned(IDS))
+
+
+def test_an_adapter_beside_a_config_alone_or_its_merged_copy_goes_on_the_base_it_names(hub, tuned, tmp_path):
+    en.export.save_model(tuned, tmp_path / "merged")
+    shutil.copy(tmp_path / "merged/config.json", tmp_path / "lora")
+    assert_close(en.load_model("lora")(IDS), tuned(IDS))
+    shutil.copytree(tmp_path / "merged", tmp_path / "lora", dirs_exist_ok=True)
+    hub.push("org/both", tmp_path / "lora")
+    assert_close(en.load_model("org/both")(IDS), tuned(IDS))
+    assert not np.allclose(en.load_model("org/base")(IDS), tuned(IDS), atol=1e-3)
