@@ -6,205 +6,143 @@
 __all__ = ['Example', 'to_examples']
 
 # %% ../../nbs/08_data/04_examples.ipynb #dba0081d
-import json
-from collections.abc import Iterable, Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base.errors import InputError, brief, suggest
-from .chat import Message
-from .reading import Row, column_named
+from ..base.errors import InputError
+from .fields import Fields
+from .messages import as_list
+from .shapes import Draft, drafts_of
 from .tokenizer import Tokenizer
 from ..kernels import Array
 
-# %% ../../nbs/08_data/04_examples.ipynb #01e2a5b2
-_ROLES = {
-    "human": "user",
-    "gpt": "assistant",
-    "bot": "assistant",
-    "model": "assistant",
-    "observation": "tool",
-}
-_ROLES |= {role: role for role in ("system", "developer", "user", "assistant", "tool", "ipython")}
-
-
-def _list(value: Any, name: str) -> list[Any]:
-    try:
-        value = json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        value = None
-    if not isinstance(value, list) or not value:
-        raise InputError(f"'{name}' must be a list with something in it.")
-    return value
-
-
-def _text(value: Any, name: str) -> str:
-    if isinstance(value, list) and all(
-        isinstance(part, dict) and part.get("type") == "text" for part in value
-    ):
-        return "".join(_text(part.get("text"), name) for part in value)
-    if not isinstance(value, str | int | float):
-        raise InputError(f"'{name}' must be text, not {brief(value)}.")
-    return value if isinstance(value, str) else json.dumps(value)
-
-
-def _message(turn: Any) -> Message:
-    fields = (
-        {key.strip().lower(): value for key, value in turn.items() if value is not None}
-        if isinstance(turn, dict)
-        else {}
-    )
-    role = fields.pop("role", fields.pop("from", None))
-    content = fields.pop("content", fields.pop("value", None))
-    if role is None or (content is None and not fields.get("tool_calls")):
-        raise InputError(f"each turn needs a 'role' and a 'content', and {brief(turn)} lacks one.")
-    if (role := str(role).strip().lower()) not in _ROLES:
-        raise InputError(
-            f"there is no role {brief(role)}. {suggest(role, ['system', 'user', 'assistant', 'tool'])}"
-        )
-    return fields | {"role": _ROLES[role], "content": _text("" if content is None else content, "content")}
-
-# %% ../../nbs/08_data/04_examples.ipynb #ca72f294
+# %% ../../nbs/08_data/04_examples.ipynb #4b72c700
 class Example(NamedTuple):
     "A row's token ids, and which of them are targets."
 
     ids: Array
     trained: Array
 
-
-class _Draft(NamedTuple):
-    text: str
-    spans: Iterable[tuple[int, int]] | None  # None for everything
-    plain: bool  # gets the tokenizer's start token, and an EOS
-
-
-def _chat(messages: list[Message], tools: Any, tokenizer: Tokenizer) -> _Draft:
-    if tokenizer.template is None:
+# %% ../../nbs/08_data/04_examples.ipynb #01e2a5b2
+def _numbers(
+    fields: Fields, name: str, count: int | None = None, among: range = range(2**31)
+) -> Array | None:
+    if (given := fields.take(name)) is None:
+        return None
+    values = as_list(given, name)
+    if count not in (None, len(values)) or not all(
+        isinstance(value, int | float) and among.start <= value < among.stop and value % 1 == 0
+        for value in values
+    ):
+        kind = "a 0 or 1" if among.stop == 2 else "a whole number"
         raise InputError(
-            "this model has no chat template. Use its Instruct version, or name that in data.tokenizer."
+            f"'{name}' must be whole numbers, from 0 up."
+            if count is None
+            else f"'{name}' must have {kind} for each of 'input_ids'."
         )
-    if not any(message["role"] == "assistant" for message in messages):
-        raise InputError("there is no assistant turn to train on. Add one, or remove the row.")
-    text = tokenizer.template.render(messages, tools=tools)
-    spans = tokenizer.template.answers(messages, text, tools)
-    answers = [message for message in messages if message["role"] == "assistant"]
-    return _Draft(text, (span for span, answer in zip(spans, answers) if answer.get("weight") != 0), False)
+    return np.array(values, np.int64)
 
 
-def _pair(prompt: Any, answer: Any, row: Row, tokenizer: Tokenizer) -> _Draft:
-    if isinstance(prompt, list) and isinstance(answer, list):  # TRL's conversational form
-        context = [{**_message(turn), "weight": 0} for turn in prompt]
-        return _chat([*context, *map(_message, answer)], row.get("tools"), tokenizer)
-    prompt, answer = _text(prompt, "prompt"), _text(answer, "completion")
-    if tokenizer.template is None:
-        return _Draft(prompt + answer, [(len(prompt), len(prompt + answer))], True)
-    system = [{"role": "system", "content": _text(row.get("system"), "system")}] if row.get("system") else []
-    return _chat(
-        [*system, {"role": "user", "content": prompt}, {"role": "assistant", "content": answer}],
-        None,
-        tokenizer,
-    )
-
-
-def _given_ids(row: Row) -> Example:
-    ids = _list(row.get("input_ids"), "input_ids")
-    labels = ids if row.get("labels") is None else _list(row.get("labels"), "labels")
-    if not all(type(token) is int and 0 <= token < 2**31 for token in ids):
-        raise InputError("'input_ids' must be whole numbers, from 0 up.")
-    if len(labels) != len(ids) or any(label not in (token, -100) for token, label in zip(ids, labels)):
+def _given_ids(fields: Fields) -> list[Example]:
+    if (ids := _numbers(fields, "input_ids")) is None:
+        raise InputError("'input_ids' must be a list with something in it.")
+    trained, real = np.ones((2, len(ids)), bool)
+    labels = _numbers(fields, "labels", len(ids), range(-100, 2**31))
+    if labels is not None and ((trained := labels != -100) & (labels != ids)).any():
         raise InputError("'labels' must repeat 'input_ids', with -100 for tokens that are not trained.")
-    mask = (
-        [1] * len(ids)
-        if row.get("attention_mask") is None
-        else _list(row.get("attention_mask"), "attention_mask")
+    for name in "attention_mask", "completion_mask", "assistant_masks", "loss_mask":
+        if (mask := _numbers(fields, name, len(ids), range(2))) is not None:
+            (real if name == "attention_mask" else trained)[mask == 0] = False
+    positions, lengths = _numbers(fields, "position_ids", len(ids)), _numbers(fields, "seq_lengths")
+    if lengths is not None and lengths.sum() != len(ids):
+        raise InputError("'seq_lengths' must add up to the number of 'input_ids'.")
+    starts = (
+        np.cumsum(lengths)
+        if lengths is not None
+        else []
+        if positions is None
+        else np.flatnonzero(positions == 0)
     )
-    if len(mask) != len(ids) or any(flag not in (0, 1) for flag in mask):
-        raise InputError("'attention_mask' must have a 0 or 1 for each of 'input_ids'.")
-    real = np.array(mask, bool)
-    return Example(np.array(ids)[real], np.array(labels)[real] != -100)
+    parts = [part[real[part]] for part in np.split(np.arange(len(ids)), starts)]
+    return [Example(ids[part], trained[part]) for part in parts if len(part)] or [
+        Example(ids[:0], trained[:0])
+    ]
 
-
-def _by_columns(row: Row, tokenizer: Tokenizer, input_column: str, output_column: str | None) -> _Draft:
-    prompt = row.fields[column_named(input_column, row.fields, "this row")]
-    if output_column is None:
-        return _Draft(_text(prompt, input_column), None, True)
-    return _pair(prompt, row.fields[column_named(output_column, row.fields, "this row")], row, tokenizer)
-
-
-def _by_fields(row: Row, tokenizer: Tokenizer) -> _Draft:
-    for name in "messages", "conversations":
-        if row.get(name) is not None:
-            return _chat(list(map(_message, _list(row.get(name), name))), row.get("tools") or None, tokenizer)
-    if row.get("prompt") is not None:
-        return _pair(row.get("prompt"), row.get("completion"), row, tokenizer)
-    if row.get("instruction") is not None:
-        parts = [
-            _text(row.get(name), name) for name in ("instruction", "input") if row.get(name) not in (None, "")
-        ]
-        return _pair("\n\n".join(parts), _text(row.get("output"), "output"), row, tokenizer)
-    if row.get("text") is not None:
-        return _Draft(_text(row.get("text"), "text"), None, not row.piece)
-    raise InputError(
-        f"the fields {brief(list(row.fields))} are no known shape. Use messages, prompt and completion, text or "
-        "input_ids, or name yours in data.input_column and data.output_column."
-    )
-
-
-def _finish(draft: _Draft, encoding: Any, tokenizer: Tokenizer, max_length: int) -> Example:
+# %% ../../nbs/08_data/04_examples.ipynb #ca72f294
+def _finish(draft: Draft, encoding: Any, tokenizer: Tokenizer, max_length: int) -> Example:
     if draft.plain and tokenizer.adds_to(draft.text):
         encoding = tokenizer.backend.post_process(encoding)
     ids = encoding.ids
     trained = np.full(len(ids), draft.spans is None)
     if draft.spans is not None and ids:
-        starts, stops = np.array(encoding.offsets).T
-        for start, stop in draft.spans:
-            if len(ids) > max_length + 1 and start > stops[max_length]:
-                break  # the rest will be cut off
-            trained |= (np.maximum(stops, starts + 1) > start) & (starts < stop)
+        starts, stops = np.array(encoding.offsets[: max_length + 1]).T
+        ends = np.maximum(stops, starts + 1)
+        inside = np.zeros(ends.max() + 1, bool)
+        for start, stop in itertools.takewhile(lambda span: span[0] < len(inside), draft.spans):
+            inside[start:stop] = True
+        before = np.concatenate([[0], np.cumsum(inside)])
+        trained[: len(starts)] = before[ends] > before[starts]
     if draft.plain and draft.text and tokenizer.eos_id is not None:
         if ids[-1:] != [tokenizer.eos_id]:
             ids, trained = [*ids, tokenizer.eos_id], np.append(trained, True)
         trained[-1] = True
     return Example(np.array(ids, np.int64), trained)
 
-
-def _draft(
-    row: Row, tokenizer: Tokenizer | None, input_column: str | None, output_column: str | None
-) -> _Draft | Example:
-    if not input_column and row.get("input_ids") is not None:
-        return _given_ids(row)
-    if tokenizer is None:
-        raise InputError("the model has no tokenizer.json, so rows must be input_ids. Or set data.tokenizer.")
-    draft = (
-        _by_columns(row, tokenizer, input_column, output_column)
-        if input_column
-        else _by_fields(row, tokenizer)
-    )
+# %% ../../nbs/08_data/04_examples.ipynb #29e3283f
+@contextmanager
+def _reading(fields: Fields) -> Iterator[None]:
     try:
-        draft.text.encode()
+        yield
+    except InputError as error:
+        raise InputError(f"{fields.row.place}: {error}") from None
     except UnicodeEncodeError:
-        raise InputError("the text has half of a \\u surrogate pair. Mend or remove it.") from None
+        raise InputError(
+            f"{fields.row.place}: the text has half of a \\u surrogate pair. Mend or remove it."
+        ) from None
+    except RecursionError:
+        raise InputError(f"{fields.row.place}: this row is nested too deeply. Mend or remove it.") from None
+
+
+def _checked(draft: Draft) -> Draft:
+    draft.text.encode()
     return draft
 
 
+def _begin(
+    fields: Fields, tokenizer: Tokenizer | None, *columns: str | None
+) -> tuple[Draft | None, Iterator[Any]]:
+    "A row's first draft and the rest; or no draft, and its examples."
+    with _reading(fields):
+        if not columns[0] and fields.has("input_ids"):
+            return None, iter(_given_ids(fields))
+        if tokenizer is None:
+            raise InputError(
+                "the model has no tokenizer.json, so rows must be input_ids. Or set data.tokenizer."
+            )
+        drafts = map(_checked, drafts_of(fields, tokenizer, *columns))
+        return next(drafts, Draft("", [])), drafts
+
+
 def to_examples(
-    rows: Sequence[Row],
+    rows: Sequence[Fields],
     tokenizer: Any,
     max_length: int,
     input_column: str | None = None,
     output_column: str | None = None,
-) -> Iterator[Example]:
-    "An example for each row, not yet cut. Targets past `max_length` may be left unmarked."
-    drafts = []
-    try:
-        for row in rows:
-            drafts.append(_draft(row, tokenizer, input_column, output_column))
-        texts = [draft.text for draft in drafts if isinstance(draft, _Draft)]
-        encodings = iter(tokenizer.backend.encode_batch(texts, add_special_tokens=False) if texts else [])
-        for row, draft in zip(rows, drafts):  # noqa: B007  (the handler names it)
-            yield (
-                _finish(draft, next(encodings), tokenizer, max_length) if isinstance(draft, _Draft) else draft
-            )
-    except InputError as error:
-        raise InputError(f"{row.place}: {error}") from None
+) -> Iterator[list[Example]]:
+    "The examples of each row, not yet cut. Targets past `max_length` may be left unmarked."
+    begun = [_begin(fields, tokenizer, input_column, output_column) for fields in rows]
+    texts = [first.text for first, _ in begun if first]
+    encodings = iter(tokenizer.backend.encode_batch(texts, add_special_tokens=False) if texts else [])
+    for fields, (first, rest) in zip(rows, begun):
+        with _reading(fields):
+            fields.unused()
+            examples = [_finish(first, next(encodings), tokenizer, max_length)] if first else list(rest)
+            while len(examples[-1].ids) <= max_length and (draft := next(rest, None)):
+                encoding = tokenizer.backend.encode(draft.text, add_special_tokens=False)
+                examples.append(_finish(draft, encoding, tokenizer, max_length))
+        yield examples

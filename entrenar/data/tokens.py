@@ -9,6 +9,7 @@ __all__ = ['TokenDataset']
 import array
 import hashlib
 import itertools
+import mmap
 import tempfile
 import weakref
 from collections import Counter
@@ -22,6 +23,7 @@ from ..base.files import PathLike
 from ..base.waiting import counted
 from .batches import TokenBatch
 from .examples import Example, to_examples
+from .fields import Fields, Remarks
 from .reading import Row, column_named, read_rows
 from .tokenizer import Tokenizer
 from ..kernels import Array
@@ -61,10 +63,11 @@ class TokenDataset:
     def __init__(
         self, source: PathLike | Iterable[Mapping[str, Any] | Row] | None, tokenizer: Tokenizer | None, *,
         max_length: int = 1024, vocab_size: int | None = None, format: str | None = None,
-        input_column: str | None = None, output_column: str | None = None,
+        input_column: str | None = None, output_column: str | None = None, ignore_columns: Iterable[str] = (),
     ) -> None:  # fmt: skip
         self.tokenizer, self.max_length, self.vocab_size = tokenizer, max_length, vocab_size
         self._format, self._columns = format, (input_column, output_column)
+        self._ignored = [ignore_columns] if isinstance(ignore_columns, str) else list(ignore_columns)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._offsets, self._hash = array.array("q", [0]), hashlib.sha256()
         weakref.finalize(self, self._file.close)
@@ -79,11 +82,12 @@ class TokenDataset:
         labels = array.array("q")
         codes = dict[str, int]()
         before = self.counts.copy()
-        self._file.seek(4 * self._offsets[-1])
-        for row, example in counted(self._examples(source), "Tokenizing rows"):
+        remarks = Remarks()
+        for row, example in counted(self._examples(source, remarks, label_by), "Tokenizing rows"):
             if self._append(example, row.place):
                 value = row.fields[column_named(label_by, row.fields, row.place)] if label_by else None
                 labels.append(codes.setdefault(str(value), len(codes)))
+        remarks.report()
         self._report(source if isinstance(source, PathLike) else None, len(labels), self.counts - before)
         return np.array(labels)
 
@@ -100,17 +104,23 @@ class TokenDataset:
             sizes = f"{rows:,} rows, {counts['tokens']:,} tokens, {counts['targets']:,} of them targets"
             say(f"{name}: {sizes}{lost if counts['cut'] or counts['dropped'] else ''}.")
 
-    def _examples(self, source: Any) -> Iterator[tuple[Row, Example]]:
+    def _tokenized(
+        self, rows: list[Row], remarks: Remarks, label_by: str | None
+    ) -> Iterator[tuple[Row, Example]]:
+        read = [Fields(row, self._ignored) for row in rows]
+        for fields in read if label_by else ():
+            fields.take(str(label_by).strip().lower())
+        for fields, examples in zip(read, to_examples(read, self.tokenizer, self.max_length, *self._columns)):
+            remarks.add(fields)
+            yield from ((fields.row, example) for example in examples)
+
+    def _examples(self, source: Any, remarks: Remarks, label_by: str | None) -> Iterator[tuple[Row, Example]]:
         given = read_rows(source, self._format) if isinstance(source, PathLike) else source
         rows = (row if isinstance(row, Row) else Row(dict(row), f"Row {n}") for n, row in enumerate(given, 1))
         if (first := next(rows, None)) is None:
             return iter(())
         groups = _groups(itertools.chain([first], rows))
-        pairs = (
-            pair
-            for g in groups
-            for pair in zip(g, to_examples(g, self.tokenizer, self.max_length, *self._columns))
-        )
+        pairs = (pair for group in groups for pair in self._tokenized(group, remarks, label_by))
         return (
             _windows(pairs, self.tokenizer.encode("")[:1], self.max_length)
             if first.piece and self.tokenizer
@@ -130,6 +140,7 @@ class TokenDataset:
             )
         data = (ids.astype(np.uint32) | _TRAINED * trained).tobytes()
         self._file.write(data)
+        self._file.flush()
         self._hash.update(len(data).to_bytes(8) + data)
         self._offsets.append(self._offsets[-1] + len(ids))
         self.counts.update(tokens=len(ids), targets=int(targets), cut=int(len(example.ids) > len(ids)))
@@ -144,8 +155,10 @@ class TokenDataset:
 
     def __getitem__(self, row: int) -> Example:
         row = range(len(self))[row]
-        self._file.seek(4 * self._offsets[row])
-        packed = np.frombuffer(self._file.read(4 * (self._offsets[row + 1] - self._offsets[row])), np.uint32)
+        start, stop = 4 * self._offsets[row], 4 * self._offsets[row + 1]
+        page = start - start % mmap.ALLOCATIONGRANULARITY
+        with mmap.mmap(self._file.fileno(), stop - page, access=mmap.ACCESS_READ, offset=page) as mapped:
+            packed = np.frombuffer(mapped[start - page :], np.uint32)
         return Example((packed & ~_TRAINED).astype(np.int64), packed >= _TRAINED)
 
     def batch(self, rows: Array) -> TokenBatch:

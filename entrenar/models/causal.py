@@ -141,19 +141,19 @@ class CausalLM(Network):
                 yield token
 
     def stream(
-        self, prompt: str | Sequence[Message], max_tokens: int = 256, **sampling: Any
+        self, prompt: str | Sequence[Message], max_tokens: int = 256, *, tools: Any = None, **sampling: Any
     ) -> Iterator[str]:
-        "The answer to a question or a conversation, a piece at a time. `sampling` is as for `generate_ids`."
+        "The answer to a question or a conversation, a piece at a time. It may call `tools`. `sampling` is as for `generate_ids`."
         if self.tokenizer is None:
             raise InputError(
                 "This model has no tokenizer.json, so it cannot read text. Add one to its folder."
             )
-        ids = self.tokenizer.encode_prompt(prompt)
+        ids = self.tokenizer.encode_prompt(prompt, tools)
         context = ids if self.tokenizer.template is None else ()
         return self.tokenizer.decode_stream(self.generate_ids(ids, max_tokens, **sampling), context)
 
     def generate(self, prompt: str | Sequence[Message], max_tokens: int = 256, **sampling: Any) -> str:
-        "The whole answer."
+        "The whole answer. It takes what `stream` does."
         return "".join(self.stream(prompt, max_tokens, **sampling))
 
 # %% ../../nbs/09_models/04_causal.ipynb #386c3974
