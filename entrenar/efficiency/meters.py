@@ -10,7 +10,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from .devices import nvml, nvml_name
+from .devices import nvml, visible_cards
 
 # %% ../../nbs/15_efficiency/04_meters.ipynb #a1567421
 POWERCAP = Path("/sys/class/powercap")
@@ -40,14 +40,8 @@ class Rapl:
 
 # %% ../../nbs/15_efficiency/04_meters.ipynb #b9e292a1
 def _card_joules(index: int) -> float | None:
-    name = nvml_name(index)
     with nvml() as driver:
-        if driver:
-            card = (
-                driver.nvmlDeviceGetHandleByIndex(int(name))
-                if name.isdecimal()
-                else driver.nvmlDeviceGetHandleByUUID(name)
-            )
+        for card in visible_cards(driver)[index:]:
             return driver.nvmlDeviceGetTotalEnergyConsumption(card) / 1000
     return None
 

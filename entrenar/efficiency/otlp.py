@@ -7,12 +7,13 @@ __all__ = ['replay', 'exporter_for', 'export_spans']
 
 # %% ../../nbs/15_efficiency/09_otlp.ipynb #9ff958fa
 import logging
+import os
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 from urllib.parse import urlsplit
 
-from ..base.errors import InputError
+from ..base.errors import InputError, brief
 from ..base.traces import Trace
 from .budgets import Otlp
 
@@ -44,6 +45,13 @@ def replay(traces: Sequence[Trace], tracer: Any) -> list[Any]:
     return made
 
 # %% ../../nbs/15_efficiency/09_otlp.ipynb #8625a0a5
+def _variable(name: str) -> str:
+    "A setting of the exporter, for traces or else for all signals."
+    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(
+        f"OTEL_EXPORTER_OTLP_{name}", ""
+    )
+
+
 def exporter_for(settings: Otlp) -> Any:
     "The SDK's exporter. An endpoint with no path gets the standard one."
     try:
@@ -54,9 +62,17 @@ def exporter_for(settings: Otlp) -> Any:
         raise InputError("[otlp] needs the OpenTelemetry SDK. Run `pip install 'entrenar[otlp]'`.") from None
     except ValueError as error:
         raise InputError(f"[otlp] endpoint is not a URL ({error}). Mend it.") from None
-    return OTLPSpanExporter(
-        settings.endpoint.rstrip("/") + "/v1/traces" if bare else settings.endpoint, timeout=5
-    )
+    timeout = None if _variable("TIMEOUT") else 5
+    if "endpoint" in settings.model_fields_set:
+        return OTLPSpanExporter(
+            settings.endpoint.rstrip("/") + "/v1/traces" if bare else settings.endpoint, timeout=timeout
+        )
+    if (protocol := _variable("PROTOCOL").strip().lower()) not in ("", "http/protobuf"):
+        raise InputError(
+            f"OTEL_EXPORTER_OTLP_PROTOCOL asks for {brief(protocol)}, and spans go only as http/protobuf. "
+            "Set [otlp] endpoint to the collector's HTTP port, usually 4318."
+        )
+    return OTLPSpanExporter(timeout=timeout)
 
 
 def export_spans(traces: Sequence[Trace], settings: Otlp) -> tuple[bool, str]:
@@ -65,7 +81,9 @@ def export_spans(traces: Sequence[Trace], settings: Otlp) -> tuple[bool, str]:
     from opentelemetry.sdk import resources
     from opentelemetry.sdk import trace as sdk
 
-    resource = resources.Resource.create({"service.name": settings.service_name})
+    named = resources.OTELResourceDetector().detect().attributes.get("service.name")
+    name = named if named and "service_name" not in settings.model_fields_set else settings.service_name
+    resource = resources.Resource.create({"service.name": name})
     provider = sdk.TracerProvider(sdk.sampling.ALWAYS_ON, resource, shutdown_on_exit=False)
     spans = replay(traces, provider.get_tracer("entrenar"))
     with ExitStack() as stack:
