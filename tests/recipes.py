@@ -61,6 +61,20 @@ merge_method: task_arithmetic
 base_model: base
 models: [{model: base+lora1}, {model: {model: a, lora: lora2}}]
 parameters: {weight: 0.8}""",
+    "tokens": """
+merge_method: linear
+models: [{model: xy}, {model: untied, parameters: {weight: 0.2}}, {model: zy}]
+parameters: {weight: 0.7}
+tokenizer:
+  source: xy
+  pad_to_multiple_of: 64
+  tokens:
+    <y>: {source: zy}
+    a: {source: untied, force: true}
+    b: {source: {kind: zero}, force: true}
+    c: {source: {kind: zero}}
+    <new>: {source: {kind: model_token, model: zy, token: <z>}}
+    <newer>: {source: {kind: model_token, model: untied, token_id: 7}}""",
     "tied and untied": "merge_method: slerp\nbase_model: a\nmodels: [{model: untied}]\nparameters: {t: 0.3}",
 }  # fmt: skip
 for method in "dare_linear", "dare_ties", "della":  # at density 1 nothing is left to chance
@@ -90,6 +104,7 @@ MERGEKIT = {
     "slices with their own bases": -40.79995,
     "passthrough": -142.31505,
     "adapters": -22.4399,
+    "tokens": -522.64862,
     "tied and untied": 12.18475,
     "dare_linear": -21.48296,
     "dare_ties": -21.69662,

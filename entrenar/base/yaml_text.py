@@ -22,13 +22,17 @@ _TAG = "tag:yaml.org,2002:"
 class Document:
     "YAML as plain `value`s, with the `lines` of its keys and any `duplicates`. A key with nothing after it holds ''."
 
-    def __init__(self, text: str, place: object) -> None:
+    def __init__(self, text: str, place: object, if_several: str = "Give each a file of its own.") -> None:
         self.place, self._count = place, 0
         self.lines: dict[Key, int] = {}
         self.duplicates: list[tuple[Key, int]] = []
         try:
             self._check_depth(text := self._as_typed(text))
-            self.value = self._build(yaml.compose(text, yaml.SafeLoader), ())
+            filled = [
+                node
+                for node in yaml.compose_all(text, yaml.SafeLoader)
+                if node.end_mark.index > node.start_mark.index
+            ]
         except yaml.MarkedYAMLError as error:
             mark, problem = error.problem_mark, error.problem or ""
             mend = (
@@ -43,6 +47,12 @@ class Document:
             raise InputError(
                 f"{place} has characters that YAML forbids. Check that it is the right file."
             ) from None
+        if len(filled) > 1:
+            raise InputError(
+                f"{place}, line {filled[1].start_mark.line + 1}: the file holds {len(filled)} YAML documents, "
+                f"parted by '---', and only one can be read. {if_several}"
+            )
+        self.value = self._build(filled[0] if filled else None, ())
 
     @staticmethod
     def _as_typed(text: str) -> str:

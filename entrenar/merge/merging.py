@@ -22,7 +22,7 @@ from .adapters import extracted, merged_adapter, over_zero
 from .methods import METHODS, Method, method_named
 from .parents import Adapter, Parent, adapted, as_model, base_of, open_reference, open_tokenizer
 from .plan import check_counts, made_alike, planned_model
-from .recipes import Recipe, idle_parameters, read_recipe
+from .recipes import Recipe, TokenizerSettings, idle_parameters, read_recipe
 from .search import Judge, rounded, search_values, searched_names, with_values
 from .vocabulary import Vocabulary, choose_template, realign, shared_vocabulary, tokenizer_in
 from .writing import card, check_output, loss_table, write
@@ -105,14 +105,14 @@ class _Job:
             raise InputError(
                 "--rank makes an adapter, which needs a base that has none. Name one with base_model or --base."
             )
-        self.vocabulary = self._vocabulary(recipe.tokenizer_source, home)
+        self.vocabulary = self._vocabulary(recipe.tokenizer_settings(), home)
         self.vocabulary.fallback = None if self.vocabulary.places else self.inputs[0].folders[0]
         tunes_first = sorted(self.inputs, key=lambda found: found.name == recipe.base_model)
         folders = [tokenizer_in(found.folders) for found in tunes_first]
         self.vocabulary.template = choose_template(recipe.chat_template, self.vocabulary.folder, folders)
 
-    def _vocabulary(self, source: str | None, home: Path) -> Vocabulary:
-        if source is None:
+    def _vocabulary(self, settings: TokenizerSettings | None, home: Path) -> Vocabulary:
+        if settings is None:
             mend = "Name a --base, and set" if self.adapters else "In a recipe, set"
             named = [(found.name, found.folders) for found in self.inputs]
             return shared_vocabulary(named, f"{mend} tokenizer_source to union or base.")
@@ -120,13 +120,13 @@ class _Job:
             raise InputError(
                 "tokenizer_source cannot change an adapter's tokens. Remove it, or name a base_model."
             )
-        parents = list(self.parents.values())
+        parents, source = list(self.parents.values()), settings.source
         owner = (
             parents[0]
             if source in ("base", "union")
             else self.parents.get(source) or open_tokenizer(source, home)
         )
-        return realign(parents, owner, union=source == "union")
+        return realign(parents, owner, settings)
 
     def build(self, recipe: Recipe) -> tuple[Parent | Adapter, float | None]:
         "The result and, for an adapter, the share of the update that it keeps."

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..base.errors import InputError, brief, say
-from ..kernels import BYTES_PER_VALUE, encode
+from ..kernels import BYTES_PER_VALUE, Array, encode
 from .methods import METHODS, Input, Method, check_count
 from .parents import HEAD, Parent, layer_of
 from .recipes import Recipe, Slice, value_at
 from .streams import Stream
-from .vocabulary import Vocabulary, aligned
+from .vocabulary import Vocabulary, aligned, padded
 
 # %% ../../nbs/12_merge/06_plan.ipynb #a42805fe
 _MUST_AGREE = ["model_type", "num_attention_heads", "n_head"]
@@ -175,6 +175,25 @@ def _check_equal(name: str, tensors: Sequence[Stream]) -> None:
         )
 
 
+def _by_token(part: Slice, tensors: list[Stream], vocabulary: Vocabulary) -> list[Stream]:
+    "A slice's embeddings or heads, with a row for each of the result's tokens."
+    names = [source.model for source in part.sources]
+
+    def row_of(model: str | None, row: int) -> Array:
+        if model is None:
+            return np.zeros(tensors[0].shape[1:] or 1, np.float32)
+        if model not in names:
+            raise InputError(
+                f"tokenizer.tokens: {model} is not in both the first slice and the last. Name a model that is."
+            )
+        tensor = tensors[names.index(model)]
+        return tensor.take(np.array([row]))[0] if tensor.take and tensor.shape[1:] else tensor.whole()[[row]]
+
+    given = {token: row_of(*donor) for token, donor in vocabulary.donors.items()}
+    lined_up = aligned(tensors, [vocabulary.places[name] for name in names], part.base_index(), given)
+    return [padded(tensor, vocabulary.config.get("vocab_size", tensor.shape[0])) for tensor in lined_up]
+
+
 def _tensors(
     route: Route, parents: Mapping[str, Parent], dtype: str | None, vocabulary: Vocabulary
 ) -> list[Stream]:
@@ -198,8 +217,7 @@ def _tensors(
         _check_equal(route.name, tensors)
         return tensors
     tensors = [_read_as(dtype, tensor) for tensor in tensors]
-    places = [vocabulary.places[owner.name] for owner in owners if skip]
-    return aligned(tensors, places, route.part.base_index()) if skip else tensors
+    return _by_token(route.part, tensors, vocabulary) if skip else tensors
 
 
 def _look_up(

@@ -60,6 +60,12 @@ def test_the_weights_are_mergekits_and_transformers_loads_them(family, name):
     assert_close(logits(loaded("ours")), en.load_model("ours")(IDS).numpy())
 
 
+def test_arcee_fusion_takes_the_same_entries_but_for_rounding_at_the_threshold(family):
+    results = *both("merge_method: arcee_fusion\nbase_model: base\nmodels: [{model: a}]"), weights("base")
+    ours, theirs, base = (np.concatenate([found[n].ravel() for n in sorted(found)]) for found in results)
+    assert np.mean(np.abs(ours - theirs) > 1e-6) < 1e-4 and np.mean(ours != base) > 0.05
+
+
 def test_only_values_tied_at_the_threshold_fall_the_other_way(family):
     ours, theirs = both(
         "merge_method: ties\nbase_model: base16\nmodels: [{model: a16}, {model: b16}]\n"
