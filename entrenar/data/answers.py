@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from ..base.errors import InputError
 from .chat import ChatTemplate, Message
-from .dialects import call_closing, dialect_of
+from .dialects import call_closings, dialect_of
 from .messages import Span, Turn
 
 # %% ../../nbs/08_data/22_answers.ipynb #57bb2d94
@@ -127,17 +127,22 @@ class Chat:
 def _start(text: str, after: int, first: Place, prompt_tail: str | None) -> int:
     "`after` is where the piece before ends, and `prompt_tail` is what follows that piece when prompting."
     gap, own = text[after : first.start], first.piece.text
-    if prompt_tail is not None and (gap.startswith(prompt_tail) or first.piece.kind != "text"):
-        return after + len(os.path.commonprefix([gap, prompt_tail]))  # noqa: RUF071  (not paths)
-    return after + len(gap.removesuffix(own[: len(own) - len(own.lstrip())]))
+    before_text = len(gap.removesuffix(own[: len(own) - len(own.lstrip())]))
+    if prompt_tail is None:
+        return after + before_text
+    if gap.startswith(prompt_tail):
+        return after + len(prompt_tail)
+    shared = os.path.commonprefix([gap, prompt_tail])  # noqa: RUF071  (not paths)
+    whole_tags = len(re.sub(r"<[^<>]{0,60}\Z", "", shared))
+    return after + (max(whole_tags, before_text) if first.piece.kind == "text" else whole_tags)
 
 
 def _stop(text: str, last: Place, before: int, template: ChatTemplate) -> int:
     "`before` is where the next piece starts."
     gap, closing, own = text[last.stop : before], template.closing.strip(), last.piece.text
     if last.piece.kind != "text":
-        end = closing if closing and closing in gap else call_closing(template)
-        stop = last.stop + (gap.find(end) + len(end) if end in gap else len(gap.rstrip()))
+        ends = (gap.find(end) + len(end) for end in call_closings(template) if end in gap)
+        stop = last.stop + next(ends, len(gap.rstrip()))
         return stop if closing or not (found := template.marker.match(text, stop, before)) else found.end()
     if found := template.marker.match(gap):
         return last.stop + found.end()
@@ -197,13 +202,11 @@ def _located(chat: Chat, count: int, trace: Trace, first_turn: int = 0) -> tuple
 
 # %% ../../nbs/08_data/22_answers.ipynb #5d4664d2
 def _left_out(chat: Chat, number: int, piece: Piece) -> InputError:
-    role = chat.turns[number].message["role"]
-    mend = {"reasoning": "Put it in the turn's content", "text": "Remove the turn"}.get(
-        piece.kind, "Remove the row"
-    )
+    message, them = chat.turns[number].message, "them" if piece.kind == "tool calls" else "it"
+    apart = piece.kind == "reasoning" and "reasoning_content" in message
     return InputError(
-        f"the chat template leaves out the {piece.kind} of turn {number + 1} ({role}). "
-        f"{mend}, or choose a template that writes {'them' if piece.kind == 'tool calls' else 'it'} in data.chat_template."
+        f"the chat template leaves out the {piece.kind} of turn {number + 1} ({message['role']}). Choose a template that "
+        f"writes {them} in data.chat_template, or {'move it into the content' if apart else f'remove {them}'}."
     )
 
 

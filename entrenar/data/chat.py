@@ -52,7 +52,7 @@ def _compile(source: str) -> Callable[[Mapping[str, Any]], str]:
         MemoryError,
     ) as error:  # Python has limits of its own
         raise InputError(
-            f"The model's chat template is not valid Jinja ({str(error)[:150]}). Mend chat_template.jinja."
+            f"The chat template is not valid Jinja ({str(error)[:150]}). Mend its .jinja file."
         ) from None
 
 # %% ../../nbs/08_data/00_chat.ipynb #4f478561

@@ -56,13 +56,14 @@ class Fields:
 
     def leave(self, name: str, value: Any, within: str = "") -> None:
         "Count a field as unused, or refuse the row for it."
-        if _is_empty(value) or (key := name.strip().lower()) in self.ignored:
+        key, shown = name.strip().lower(), f"{within}.{name}" if within else name
+        if _is_empty(value) or key in self.ignored or shown.lower() in self.ignored:
             return
         if key in _MEDIA:
             raise InputError(
                 f"this row has '{key}', and images, video and audio are not trained. Remove such rows. {_UNRELATED}"
             )
-        self._left.add(f"{within}.{name}" if within else name)
+        self._left.add(shown)
 
     def unused(self) -> set[str]:
         for name in self.row.fields.keys() - self._taken:
