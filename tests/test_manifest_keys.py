@@ -53,6 +53,9 @@ CASES = {
         distillation.layers.weight=2; distillation.layers.progressive=false""",
     "distillation.teachers=[other, adapter, {source: third}]": """distillation.teachers.2.weight=3;
         distillation.teachers.2.source=other""",
+    f"{NEW}; data={{train: spelt.csv, input_column: note}}": "data.encoding=cp1251; data.limit=9",
+    f"{NEW}; data={{train: spelt.csv, columns: [text, a, b]}}": "data.columns=[a, text, b]",
+    f"{TABLE}; data.source=spelt.csv": "data.decimal=comma; data.exact_labels=true",
     "data={train: pairs.txt}": "data.format=jsonl",
     "optimizer.betas=[0.5, 0.1]": "optimizer.amsgrad=true",
     "optimizer={name: sgd, momentum: 0.5}": "optimizer.momentum=0.9; optimizer.nesterov=true; optimizer.dampening=0.5",
@@ -117,6 +120,8 @@ def files(job, tiny, monkeypatch):
     lines = ["x,colour,kind", *(f"{i * 7 % 31 / 4},{'rgb'[i % 3]},{int(i % 5 == 0)}" for i in range(40))]
     for name, kept in ("table.csv", lines), ("fewer.csv", lines[:30]):
         Path(name).write_text("\n".join(kept))
+    spelt = (f"1.{i**2:03},café,{'aAb'[i % 3]}\n" for i in range(20))
+    Path("spelt.csv").write_text("x,note,kind\n7,tea,b\n" + "".join(spelt), "utf-8")
     tiny_tokenizer("hello" + CHATML).save(Path("tokenizer"))
     en.lora.save(disturb(en.lora.apply(en.load_model(tiny), rank=3)), "adapter")
     en.export.save_model(en.load_model(tiny, "adapter"), "other")

@@ -69,7 +69,8 @@ BROKEN = {
     "quote.csv": (b'a,b\n1,2\n3,4\n1,"2\n', "Close the quotes"),
     "twice.csv": (b"a,A\n1,2\n", "two columns are named"),
     "fake.parquet": (b"a,b\n", "cannot be read as Parquet"),
-    "rows.xlsx": (b"PK", "cannot tell the format"),
+    "rows.xlsx": (b"PK", "cannot be read as a workbook"),
+    "rows.xls": (b"PK", "cannot tell the format"),
 }
 
 

@@ -14,11 +14,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import InputError, brief
+from ..base.errors import InputError, brief, say
 from ..base.files import read_json
+from ..base.sources import is_pattern, named_format
 from ..base.waiting import counted
 from ..data.cells import clean
-from ..data.reading import Row, format_of, read_rows
+from ..data.reading import Row, Rows
 from ..data.tables import Table, guess_type
 from ..data.tokenizer import Tokenizer, load_tokenizer
 from ..data.vocabulary import from_gguf
@@ -120,35 +121,55 @@ def _cell(value: Any) -> Any:
     )
 
 
-def _data(path: Path) -> dict[str, Any]:
-    rows, found = read_rows(path), {"kind": "data", "format": format_of(path)}
+def _column(sample: Table, name: str) -> str:
+    if not (present := [cell for cell in sample.present[name] if clean(cell)]):
+        return "ignore, 100% missing"
+    kind = "list" if str(present[0]).startswith("[") else guess_type(sample.present[name])
+    try:
+        if kind == "numeric" and sample.mark(name) and (doubt := sample.labels_or_number(name)):
+            say(f"Warning: {doubt}")
+        if kind == "date":
+            sample.day_first(name)
+    except InputError as error:
+        say(f"Warning: {error}")
+    return f"{kind}, {1 - len(present) / len(sample):.0%} missing, such as {brief(str(present[0]))}"
+
+
+def _data(source: Rows) -> dict[str, Any]:
+    rows = iter(source)
+    found = {"kind": "data", "format": ", ".join(sorted(source.formats))}
     if found["format"] == "text":
         return found | {"characters": f"{sum(len(row.fields['text']) for row in rows):,}"}
     sample = Table(
         (Row({k: _cell(v) for k, v in r.fields.items()}, r.place) for r in itertools.islice(rows, 10_000)),
-        path,
+        source,
     )
     found["rows"] = f"{len(sample) + sum(1 for _ in counted(rows, 'Reading further rows')):,}"
-    for name in sample.columns:
-        present = [cell for cell in sample.cells(name) if clean(cell)]
-        kind = "list" if present and str(present[0]).startswith("[") else guess_type(sample.cells(name))
-        example = f", such as {brief(str(present[0]))}" if present else ""
-        found[f"column {name}"] = f"{kind}, {1 - len(present) / len(sample):.0%} missing{example}"
-    return found
+    return found | {f"column {name}": _column(sample, name) for name in sample.columns}
 
 
-def describe(source: str) -> dict[str, Any]:
-    "Facts about a model, an adapter, a run, a tensor file or a data file."
-    path = Path(source)
+def _is_data(path: Path, source: str) -> bool:
+    if path.is_dir():
+        ours = any(
+            (path / name).exists() for name in ("summary.json", "config.json", peft.CONFIG, "tokenizer.json")
+        )
+        return not ours and any(map(named_format, path.rglob("*")))
+    if path.is_file():
+        return not is_gguf(path) and path.suffix != ".safetensors"
+    return bool(source.startswith("hf://datasets/") or is_pattern(path) or named_format(path))
+
+
+def describe(source: str, **reading: Any) -> dict[str, Any]:
+    "Facts about a model, an adapter, a run, a tensor file or data."
+    if _is_data(path := Path(source), source):
+        return _data(Rows(source, **reading))
+    if flag := next((name for name, value in reading.items() if value), None):
+        raise InputError(f"--{flag} is for data, and {source} is not that. Remove it.")
     if is_gguf(path):
         return _gguf(path)
     if path.is_file():
-        return (
-            {"kind": "tensors"} | _tensors(Safetensors(path))
-            if path.suffix == ".safetensors"
-            else _data(path)
-        )
-    if path.suffix.lower() in (".jsonl", ".json", ".csv", ".tsv", ".parquet", ".txt", ".safetensors"):
+        return {"kind": "tensors"} | _tensors(Safetensors(path))
+    if path.suffix.lower() == ".safetensors":
         raise InputError(f"{source}: there is no such file. Check the path.")
     if (path / "summary.json").exists():
         return (

@@ -14,6 +14,7 @@ from .answers import Chat, texts_to_train
 from .chat import ChatTemplate
 from .dialects import answer_openings, dialect_of, writes_tools
 from .fields import Fields
+from .headers import NO_HEADER
 from entrenar.data.messages import (
     Span,
     Turn,
@@ -210,7 +211,7 @@ def _unanswered(fields: Fields) -> Draft:
             )
     raise InputError(
         f"the fields {brief(list(fields.row.fields))} are no known shape. Use messages, prompt and completion, text or "
-        "input_ids, or name yours in data.input_column and data.output_column."
+        f"input_ids, or name yours in data.input_column and data.output_column. {NO_HEADER}"
     )
 
 

@@ -13,18 +13,18 @@ import mmap
 import tempfile
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from ..base.errors import InputError, brief, say
-from ..base.files import PathLike
+from ..base.sources import Sources, names_files
 from ..base.waiting import counted
 from .batches import TokenBatch
 from .examples import Example, to_examples
 from .fields import Fields, Remarks
-from .reading import Row, column_named, read_rows
+from .reading import Row, Rows, column_named, read_rows
 from .tokenizer import Tokenizer
 from ..kernels import Array
 
@@ -58,15 +58,22 @@ _TRAINED = np.uint32(1 << 31)
 
 
 class TokenDataset:
-    "Rows of text as token ids. `source` is a data file, or the rows themselves as dictionaries."
+    "Rows of text as token ids. `source` names data files, or is the rows themselves, as a DataFrame or dictionaries."
 
     def __init__(
-        self, source: PathLike | Iterable[Mapping[str, Any] | Row] | None, tokenizer: Tokenizer | None, *,
+        self, source: Sources | Iterable[Mapping[str, Any] | Row] | None, tokenizer: Tokenizer | None, *,
         max_length: int = 1024, vocab_size: int | None = None, format: str | None = None,
         input_column: str | None = None, output_column: str | None = None, ignore_columns: Iterable[str] = (),
+        encoding: str | None = None, columns: Sequence[str] | None = None, limit: int | None = None,
     ) -> None:  # fmt: skip
         self.tokenizer, self.max_length, self.vocab_size = tokenizer, max_length, vocab_size
-        self._format, self._columns = format, (input_column, output_column)
+        self._reading: dict[str, Any] = {
+            "format": format,
+            "encoding": encoding,
+            "columns": columns,
+            "limit": limit,
+        }
+        self._columns = input_column, output_column
         self._ignored = [ignore_columns] if isinstance(ignore_columns, str) else list(ignore_columns)
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._offsets, self._hash = array.array("q", [0]), hashlib.sha256()
@@ -76,22 +83,23 @@ class TokenDataset:
             self.extend(source)
 
     def extend(
-        self, source: PathLike | Iterable[Mapping[str, Any] | Row], label_by: str | None = None
+        self, source: Sources | Iterable[Mapping[str, Any] | Row], label_by: str | None = None
     ) -> Array:
         "Add more rows. Returns a number for each that stands for the value of its field `label_by`."
         labels = array.array("q")
         codes = dict[str, int]()
         before = self.counts.copy()
         remarks = Remarks()
+        source = Rows(source, **self._reading) if names_files(source) else source
         for row, example in counted(self._examples(source, remarks, label_by), "Tokenizing rows"):
             if self._append(example, row.place):
                 value = row.fields[column_named(label_by, row.fields, row.place)] if label_by else None
                 labels.append(codes.setdefault(str(value), len(codes)))
         remarks.report()
-        self._report(source if isinstance(source, PathLike) else None, len(labels), self.counts - before)
+        self._report(source if isinstance(source, Rows) else None, len(labels), self.counts - before)
         return np.array(labels)
 
-    def _report(self, path: PathLike | None, rows: int, counts: Counter[str]) -> None:
+    def _report(self, path: Rows | None, rows: int, counts: Counter[str]) -> None:
         name = path or "The data"
         if not rows and counts["dropped"]:
             raise InputError(
@@ -115,17 +123,13 @@ class TokenDataset:
             yield from ((fields.row, example) for example in examples)
 
     def _examples(self, source: Any, remarks: Remarks, label_by: str | None) -> Iterator[tuple[Row, Example]]:
-        given = read_rows(source, self._format) if isinstance(source, PathLike) else source
-        rows = (row if isinstance(row, Row) else Row(dict(row), f"Row {n}") for n, row in enumerate(given, 1))
-        if (first := next(rows, None)) is None:
-            return iter(())
-        groups = _groups(itertools.chain([first], rows))
-        pairs = (pair for group in groups for pair in self._tokenized(group, remarks, label_by))
-        return (
-            _windows(pairs, self.tokenizer.encode("")[:1], self.max_length)
-            if first.piece and self.tokenizer
-            else pairs
-        )
+        rows = read_rows(source, **self._reading)
+        for (text_file, _), own in itertools.groupby(rows, lambda row: (row.piece, row.piece and row.file)):
+            pairs = (pair for group in _groups(own) for pair in self._tokenized(group, remarks, label_by))
+            if text_file and self.tokenizer:
+                yield from _windows(pairs, self.tokenizer.encode("")[:1], self.max_length)
+            else:
+                yield from pairs
 
     def _append(self, example: Example, place: str) -> bool:
         ids, trained = example.ids[: self.max_length], example.trained[: self.max_length]

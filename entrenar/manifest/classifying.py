@@ -10,8 +10,9 @@ from typing import Any
 
 from ..base.errors import InputError, brief, say
 from ..data.features import Column, fit_target
-from ..data.reading import column_named, find_name
-from ..data.tables import Table, task_of
+from ..data.headers import NO_HEADER
+from ..data.reading import find_name
+from ..data.tables import Table
 from ..data.tokenizer import load_tokenizer
 from ..formats.hub import locate_adapter
 from ..formats.runs import result_in
@@ -26,7 +27,7 @@ def text_and_target(table: Table, text: str | None, target: str | None) -> tuple
 
     def find(given: str | None, *usual: str) -> str | None:
         if given:
-            return column_named(given, table.columns, table.name)
+            return table.named(given)
         return next(filter(None, (find_name(name, table.columns) for name in usual)), None)
 
     text = find(text, "text", "sentence")
@@ -36,15 +37,16 @@ def text_and_target(table: Table, text: str | None, target: str | None) -> tuple
     if not text or not target or text == target:
         raise InputError(
             f"{table.name}: name its text in data.input_column, and what to predict in data.output_column. "
-            f"It has {brief(table.columns, 200)}."
+            f"It has {brief(table.columns, 200)}. {NO_HEADER}"
         )
     return text, target
 
 
-def _suits(model: Encoder, target: Column) -> bool:
+def _suits(model: Encoder, target: Column, exact: bool) -> bool:
     if not model.has_head or (known := model.features.target).kind != target.kind:
         return False
-    return bool((known.codes(target.vocabulary, numbered=True) >= 0).all())
+    codes = known.codes(target.vocabulary, numbered=True)
+    return bool((codes >= 0).all()) and not (exact and len(set(codes)) < len(codes))
 
 
 class EncoderSubject(TableSubject):
@@ -59,17 +61,19 @@ class EncoderSubject(TableSubject):
         data, model = self.m.data, self.m.model
         data.input_column, self.target = text_and_target(table, data.input_column, data.output_column)
         data.output_column = self.target
-        model.task = model.task or task_of(table, self.target)
+        model.task = self.task(table)
         refuse_misfits(self.m, "encoder")
         say(f"Predicting {brief(self.target)} from {brief(data.input_column)}, by {model.task}.")
 
     def build(self, rows: Array) -> tuple[Any, Any]:
         "A fresh model with a head for the target, and every row as tokens."
         model = load_model(str(self.m.model.source))
-        target = fit_target(self.tables, rows, self.target, str(self.m.model.task))
+        target = fit_target(
+            self.tables, rows, self.target, str(self.m.model.task), bool(self.m.data.exact_labels)
+        )
         if start := self.m.lora and self.m.lora.init_from:
             model.make_room_for(locate_adapter(result_in(str(start), ("adapter",))))
-        if not _suits(model, target):
+        if not _suits(model, target, bool(self.m.data.exact_labels)):
             if start and model.has_head:
                 raise InputError(
                     f"lora.init_from: {start} predicts other classes or numbers than these rows have. Remove the key."
@@ -79,6 +83,7 @@ class EncoderSubject(TableSubject):
             model.with_head(target.vocabulary).units = target.mean, target.scale
         columns = self.m.data.model_dump(include={"input_column", "output_column", "max_length"})
         model.config["entrenar"] = {"format_version": 1, "target_scale": target.scale} | columns
+        model.config["entrenar"] |= target.model_dump(include={"decimal"}, exclude_none=True)
         model.tokenizer = self.tokenizer
         return model, model.features.dataset(self.tables)
 

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Number', 'Name', 'Several', 'Count', 'Whole', 'Positive', 'Amount', 'Fraction', 'Share', 'Duration', 'Location',
-           'Names', 'MetricName', 'Metric', 'Mode', 'device_name', 'aliases', 'seconds_in', 'section_in', 'Section',
-           'Switch']
+           'Locations', 'Names', 'MetricName', 'Metric', 'Mode', 'device_name', 'aliases', 'seconds_in', 'section_in',
+           'Section', 'Switch']
 
 # %% ../../nbs/18_manifest/00_fields.ipynb #d56eb2a1
 import os
@@ -15,7 +15,7 @@ from contextlib import suppress
 from typing import Annotated, Any, Literal
 
 import pydantic
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator
 
 # %% ../../nbs/18_manifest/00_fields.ipynb #b11b7c7d
 def _number(value: Any) -> Any:
@@ -72,6 +72,16 @@ Location = Annotated[
     Field(pattern=r"^[^\x00]+$", max_length=4000),
     BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v),
 ]
+
+
+def _locations(value: Any, check: Any) -> Any:
+    try:
+        return check(value)
+    except pydantic.ValidationError:  # which has a complaint for each side of the union
+        raise ValueError("Input should be a file, a folder or a pattern, or a list of them") from None
+
+
+Locations = Annotated[Location | Annotated[list[Location], Field(min_length=1)], WrapValidator(_locations)]
 Names = Annotated[list[str], Several]
 MetricName = Literal[
     "loss", "perplexity", "accuracy", "precision", "recall", "f1", "auc", "mae", "rmse", "r2"

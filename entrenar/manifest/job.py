@@ -22,6 +22,7 @@ from ..base.errors import InputError, say
 from ..base.files import PathLike
 from ..data.batches import digest
 from ..data.loader import Loader, Stage
+from ..data.reading import Rows
 from ..data.splits import split
 from ..distributed.world import World
 from ..export.gguf_writing import metadata_of
@@ -98,23 +99,26 @@ class Job:
         self._classes = np.empty(0, object)
         stratify = m.data.split.stratify if m.data.split else False
         for key, path in sorted(data_files(m).items(), key=lambda item: item[0] in ("data.val", "data.test")):
-            if path not in self._files:
+            if str(path) not in self._files:
                 classes, fingerprint = self.subject.read(
-                    path, stratify if isinstance(stratify, str) and key == "data.source" else None
+                    Rows(path, **m.data.reading()),
+                    stratify if isinstance(stratify, str) and key == "data.source" else None,
                 )
-                self._files[path] = len(self._classes) + np.arange(len(classes))
+                self._files[str(path)] = len(self._classes) + np.arange(len(classes))
                 self._classes = np.concatenate([self._classes, classes]) if len(self._classes) else classes
                 self.fingerprints[key] = f"{len(classes):,} rows with hash {fingerprint}"
         self.stages = [
             Stage(
-                [self._files[part.path] for part in stage.data],
+                [self._files[str(part.path)] for part in stage.data],
                 [part.weight for part in stage.data],
                 stage.until_step or math.inf,
             )
             for stage in m.training.curriculum
         ]
         self.rows = {
-            name: self._files[path] for name in ("train", "val", "test") if (path := getattr(m.data, name))
+            name: self._files[str(path)]
+            for name in ("train", "val", "test")
+            if (path := getattr(m.data, name))
         } | self._split()
         if "train" not in self.rows:
             self.rows["train"] = np.unique(
@@ -124,7 +128,7 @@ class Job:
     def _split(self) -> dict[str, Array]:
         if not (self.m.data.source and (settings := self.m.data.split)):
             return {}
-        rows = self._files[self.m.data.source]
+        rows = self._files[str(self.m.data.source)]
         shares = settings.model_dump(include={"train", "val", "test"})
         parts = split(
             len(rows),

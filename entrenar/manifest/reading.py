@@ -17,8 +17,10 @@ import pydantic
 
 from ..base.errors import InputError, brief, suggest
 from ..base.files import PathLike, read_text
+from ..base.sources import listed, local_files, on_hub
 from ..base.yaml_text import LARGEST_FILE, Document, Key
 from .fields import Section, section_in
+from .rows import with_files
 from .rules import faults_between_keys
 from .schema import Manifest
 
@@ -157,7 +159,7 @@ def load_manifest(source: PathLike | Mapping[str, Any], overrides: Sequence[str]
     document = (
         Document("", "") if isinstance(source, Mapping) else Document(read_text(source, LARGEST_FILE), source)
     )
-    values = copy.deepcopy(dict(source)) if isinstance(source, Mapping) else document.value
+    values = copy.deepcopy(with_files(source)) if isinstance(source, Mapping) else document.value
     if not isinstance(values, dict):
         raise InputError(
             f"{source} is not a manifest: it should have `model` and `data` sections. See `entrenar init`."
@@ -188,7 +190,7 @@ def load_manifest(source: PathLike | Mapping[str, Any], overrides: Sequence[str]
     return manifest
 
 # %% ../../nbs/18_manifest/08_reading.ipynb #b3098b6d
-def data_files(m: Manifest) -> dict[str, str]:
+def data_files(m: Manifest) -> dict[str, str | list[str]]:
     "The data files that a manifest names, by key."
     files = {f"data.{name}": getattr(m.data, name) for name in ("train", "source", "val", "test")}
     for i, stage in enumerate(m.training.curriculum):
@@ -203,6 +205,12 @@ def _model_place(text: str, path: str) -> str:
     return f"hf://{text}" if os.path.exists(text) else text
 
 
+def _data_place(given: str | list[str], folder: Path) -> Any:
+    if isinstance(given, list):
+        return [_data_place(each, folder) for each in given]
+    return given if on_hub(given) else os.path.abspath(folder / os.path.expanduser(given))
+
+
 def anchored(manifest: Manifest, source: PathLike | Mapping[str, Any] | Manifest) -> Manifest:
     "A copy with absolute paths, and with `output.dir` filled in."
     m = manifest.model_copy(deep=True)
@@ -210,12 +218,11 @@ def anchored(manifest: Manifest, source: PathLike | Mapping[str, Any] | Manifest
     m.output.dir = m.output.dir or "runs/" + (
         re.sub(r"[^\w.-]+", "-", m.name or "").strip(".-")[:100] or file.stem
     )
-    paths: list[tuple[Any, str]] = [(m.data, name) for name in ("train", "source", "val", "test")]
-    paths += [
-        (m.output, "dir"),
-        (m.monitoring, "budgets"),
-        *((p, "path") for stage in m.training.curriculum for p in stage.data),
-    ]
+    data: list[tuple[Any, str]] = [(m.data, name) for name in ("train", "source", "val", "test")]
+    for section, name in data + [(p, "path") for stage in m.training.curriculum for p in stage.data]:
+        if given := getattr(section, name):
+            setattr(section, name, _data_place(given, file.parent))
+    paths = [(m.output, "dir"), (m.monitoring, "budgets")]
     models = [m.model, *(m.distillation.faculty if m.distillation is not None else [])]
     named = [*((model, "source") for model in models), (m.data, "tokenizer"), (m.lora, "init_from")]
     for i, (section, name) in enumerate([*paths, *named]):
@@ -226,9 +233,23 @@ def anchored(manifest: Manifest, source: PathLike | Mapping[str, Any] | Manifest
 
 
 def missing_files(m: Manifest) -> list[str]:
-    "A line for each data or budgets file of an anchored manifest that is not there."
-    return [
-        f"{key}: there is no file {path}. Check the path."
-        for key, path in (data_files(m) | {"monitoring.budgets": m.monitoring.budgets}).items()
-        if path and not os.path.isfile(path)
+    "A line for each data or budgets file of an anchored manifest that is not there. The Hub is not asked."
+    missing = [
+        (key, name)
+        for key, source in data_files(m).items()
+        for name in listed(source)
+        if not _has_data(name, m)
     ]
+    if (budgets := m.monitoring.budgets) and not os.path.isfile(budgets):
+        missing.append(("monitoring.budgets", budgets))
+    return [
+        f"{key}: there is no {'data file in' if os.path.isdir(path) else 'file'} {path}. Check the path."
+        for key, path in missing
+    ]
+
+
+def _has_data(name: str, m: Manifest) -> bool:
+    try:
+        return on_hub(name) or bool(local_files(name, m.data.format))
+    except InputError:
+        return False

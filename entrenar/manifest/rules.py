@@ -181,12 +181,22 @@ def _metric_faults(m: Manifest, task: str) -> Faults:
             yield key, f"{name} does not suit {task}. Choose from: {', '.join(TASK_METRICS[task])}."
 
 
+def _cell_faults(m: Manifest, kind: str | None, task: str | None) -> Faults:
+    numberless = task == "causal_lm" or (kind, task) == ("encoder", "classification")
+    classless = task in ("causal_lm", "regression")
+    return _when(
+        (numberless and m.data.decimal, "data.decimal", "is for columns of numbers. Remove it."),
+        (classless and m.data.exact_labels, "data.exact_labels", f"{task} has no classes. Remove it."),
+    )
+
+
 def task_faults(m: Manifest, kind: str | None, task: str | None) -> Faults:
     "Keys that do not suit the task or the kind of model (table, encoder or decoder), where those are known."
     table, decoder = kind == "table", kind == "decoder"
     data, folds = m.data, m.training.validation.cross_validation
     yield from _metric_faults(m, task) if task else ()
     classless = task in ("causal_lm", "regression")
+    yield from _cell_faults(m, kind, task)
     yield from _when(
         (
             kind and not decoder and task == "causal_lm",

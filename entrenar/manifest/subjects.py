@@ -16,9 +16,10 @@ import numpy as np
 from .. import lora
 from ..base.errors import InputError, say
 from ..data.batches import ArrayDataset
-from ..data.features import Features, with_targets
-from ..data.reading import find_name, read_rows
-from ..data.tables import Table, column_types, task_of
+from ..data.cells import decimal_mark, two_way_number
+from ..data.features import Features, warn_of_spellings, with_targets
+from ..data.reading import Rows, find_name
+from ..data.tables import Table, column_types, read_table, task_of
 from ..data.tokenizer import load_tokenizer, train_tokenizer
 from ..data.tokens import TokenDataset
 from ..kernels import BYTES_PER_VALUE, Array, Stored
@@ -122,8 +123,8 @@ def refuse_misfits(m: Manifest, kind: str) -> None:
 # %% ../../nbs/18_manifest/09_subjects.ipynb #3e11541a
 def _sample_text(m: Manifest) -> Iterator[str]:
     size = 0
-    for row in read_rows(
-        m.data.train or m.data.source or m.training.curriculum[0].data[0].path, m.data.format
+    for row in Rows(
+        m.data.train or m.data.source or m.training.curriculum[0].data[0].path, **m.data.reading()
     ):
         for value in row.fields.values():
             if isinstance(value, str) and (size := size + len(value)) < 10_000_000:
@@ -147,7 +148,7 @@ class TextSubject:
         settle_length(m, limit)
         if self.tokenizer and self.tokenizer.template:
             self.tokenizer.template.now = started
-        reading = m.data.model_dump(include={"max_length", "format", "input_column", "output_column"})
+        reading = m.data.model_dump(include={"max_length", "input_column", "output_column"})
         self.dataset = TokenDataset(None, self.tokenizer, vocab_size=vocab_size, **reading)
 
     def _size_new_model(self) -> tuple[int, int]:
@@ -165,9 +166,9 @@ class TextSubject:
             self.tokenizer = None  # too small even for bytes, so the rows must be ids
         return new.vocab_size, new.max_position_embeddings
 
-    def read(self, path: str, label_by: str | None) -> tuple[Array, str]:
+    def read(self, rows: Rows, label_by: str | None) -> tuple[Array, str]:
         "Add a file's rows. Returns the class of each, and a fingerprint."
-        return self.dataset.extend(path, label_by), self.dataset.fingerprint()
+        return self.dataset.extend(rows, label_by), self.dataset.fingerprint()
 
     def build(self, rows: Array) -> tuple[Any, TokenDataset]:
         "A fresh model, and the dataset."
@@ -197,6 +198,14 @@ class TextSubject:
             )
 
 # %% ../../nbs/18_manifest/09_subjects.ipynb #2ccf24ad
+def _fingerprint(table: Table) -> str:
+    "A hash of the cells, and of `data.decimal` if that changes a number."
+    columns = table.present.values() if table.decimal else ()
+    changes = any(two_way_number(cells) and decimal_mark(cells) != table.decimal for cells in columns)
+    text = repr([row.fields for row in table.rows]) + str(table.decimal) * changes
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
 class TableSubject:
     "A table model and its rows. It fills in the manifest's task and column types."
 
@@ -209,6 +218,12 @@ class TableSubject:
                 "This model's columns and task are fixed. Remove data.column_types, data.input_column and model.task."
             )
 
+    def task(self, table: Table) -> Any:
+        "The task that was given, or the one that suits the target."
+        return self.m.model.task or (
+            "classification" if self.m.data.exact_labels else task_of(table, self.target)
+        )
+
     def _describe(self, table: Table) -> None:
         data = self.m.data
         if self.base:
@@ -219,21 +234,24 @@ class TableSubject:
             types = column_types(table, data.column_types, data.output_column, data.input_column)
             self.target = next(name for name, kind in types.items() if kind == "target")
             vars(data)["column_types"] = types
-            self.m.model.task = self.m.model.task or task_of(table, self.target)
+            self.m.model.task = self.task(table)
             listed = ", ".join(f"{name} ({kind})" for name, kind in types.items())
             say(f"Columns, for {self.m.model.task}: {listed}. To change one, set data.column_types.")
         refuse_misfits(self.m, "table")
 
-    def read(self, path: str, label_by: str | None) -> tuple[Array, str]:
+    def read(self, rows: Rows, label_by: str | None) -> tuple[Array, str]:
         "Add a file's rows. Returns the class of each, and a fingerprint."
-        table = Table(read_rows(path, self.m.data.format), path)
+        table = read_table(rows, {"point": ".", "comma": ",", None: None}[self.m.data.decimal])
         if not self.tables:
             self._describe(table)
-        self.tables.append(table := with_targets(table, self.target))
-        say(f"{path}: {len(table):,} rows.")
-        return self.classes(label_by, [table]), hashlib.sha256(
-            repr([row.fields for row in table.rows]).encode()
-        ).hexdigest()[:16]
+        known = (
+            None if self.m.data.exact_labels else self.base.features.target.vocabulary if self.base else ()
+        )
+        self.tables.append(table := with_targets(table, self.target, str(self.m.model.task), known))
+        if self.m.model.task == "classification" and known is not None:
+            warn_of_spellings(self.tables, self.target, known)
+        say(f"{rows}: {len(table):,} rows.")
+        return self.classes(label_by, [table]), _fingerprint(table)
 
     def classes(self, column: str | None = None, tables: Sequence[Table] = ()) -> Array:
         "Each row's value in a column, by default the target."
@@ -247,7 +265,13 @@ class TableSubject:
     def build(self, rows: Array) -> tuple[Any, ArrayDataset]:
         "A fresh model, and every row encoded by what was learned from `rows`."
         if new := self.m.model.architecture:
-            features = Features.fit(self.tables, rows, self.m.data.column_types, str(self.m.model.task))
+            features = Features.fit(
+                self.tables,
+                rows,
+                self.m.data.column_types,
+                str(self.m.model.task),
+                bool(self.m.data.exact_labels),
+            )
             model = TableModel({"layers": new.layers, "features": features})
         else:
             model = load_model(str(self.m.model.source))

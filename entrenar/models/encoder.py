@@ -39,6 +39,7 @@ class Columns(pydantic.BaseModel):
     output_column: str = "label"
     max_length: int = Field(default=2**30, ge=2)
     target_scale: pydantic.PositiveFloat = 1.0  # a regressor's loss is in units of this
+    decimal: Literal[".", ","] | None = None
 
 
 class HeadSettings(Settings):
@@ -210,6 +211,7 @@ class Encoder(Predictor):
             name=c.entrenar.output_column, kind="categorical" if classes else "numeric", vocabulary=classes
         )
         target.mean, target.scale = self.units
+        target.decimal = c.entrenar.decimal
         inputs = [Column(name=c.entrenar.input_column, kind="text")]
         length = min(c.entrenar.max_length, self.max_length)
         return TextFeatures(

@@ -13,24 +13,15 @@ import numpy as np
 
 from .. import nn
 from ..autograd import Tensor, no_grad
-from ..base.errors import InputError, brief
-from ..base.files import PathLike
+from ..base.sources import Sources, names_files
 from ..data.features import Features
 from ..data.loader import Loader
-from ..data.reading import Row, read_rows
-from ..data.tables import Table
+from ..data.reading import Rows, read_rows
+from ..data.tables import Table, read_table
 from ..kernels import Array
 from .network import Network
 
 # %% ../../nbs/09_models/10_predictor.ipynb #f29b20af
-def _row(given: Any, number: int) -> Row:
-    if not hasattr(given, "keys"):
-        raise InputError(
-            f"Row {number} is {brief(given)}. Give a list of dictionaries, from column to value, such as a DataFrame's to_dict('records')."
-        )
-    return Row(dict(given), f"Row {number}")
-
-
 class Predictor(Network):
     "A model that gives a class or a number for each row."
 
@@ -54,12 +45,10 @@ class Predictor(Network):
             return out[:, 0].astype(np.float64) * target.scale + target.mean
         return out
 
-    def predict(self, rows: PathLike | Iterable[Mapping[str, Any]] | Table) -> list[Any]:
-        "A class or a number for each row of a data file, or for each dictionary."
-        if isinstance(rows, PathLike):
-            rows = Table(read_rows(rows), rows)
-        elif not isinstance(rows, Table):
-            rows = Table((_row(row, n) for n, row in enumerate(rows, 1)), "The data")
+    def predict(self, rows: Sources | Iterable[Mapping[str, Any]] | Table) -> list[Any]:
+        "A class or a number for each row of some data files or a DataFrame, or for each dictionary."
+        if not isinstance(rows, Table):
+            rows = read_table(Rows(rows)) if names_files(rows) else Table(read_rows(rows), "The data")
         classes = self.features.target.vocabulary
         found = dict[int, Any]()
         loader = Loader(self.features.dataset([rows], labelled=False), 256, shuffle=False)

@@ -40,7 +40,7 @@ class TableModel(Predictor):
 
     def __init__(self, config: dict[str, Any], weights: Weights | None = None) -> None:
         settings = TableConfig.read(config, "The model's config")
-        self.config = settings.model_dump()
+        self.config = settings.model_dump(exclude_none=True)
         self.features = settings.features
         outputs = 1 if self.features.task == "regression" else self.features.target.width
         widths = [sum(column.width for column in self.features.inputs), *settings.layers, outputs]

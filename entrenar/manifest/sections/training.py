@@ -15,7 +15,7 @@ from entrenar.manifest.fields import (
     Amount,
     Count,
     Duration,
-    Location,
+    Locations,
     Metric,
     Mode,
     Name,
@@ -128,8 +128,8 @@ def _mixture(value: Any) -> Any:
 class Ingredient(Section):
     "A file in a stage's mix."
 
-    path: Location
-    "The file."
+    path: Locations
+    "The file, or anything else that `data.train` may name."
     weight: Positive = 1.0
     "Its share of the stage's rows, against the other weights."
 
