@@ -56,6 +56,9 @@ CASES = {
     f"{NEW}; data={{train: spelt.csv, input_column: note}}": "data.encoding=cp1251; data.limit=9",
     f"{NEW}; data={{train: spelt.csv, columns: [text, a, b]}}": "data.columns=[a, text, b]",
     f"{TABLE}; data.source=spelt.csv": "data.decimal=comma; data.exact_labels=true",
+    "data.chat_template=tokenizer": "data.chat_template=other",
+    "data.chat_template=greeting.jinja": "data.chat_template_kwargs={greeting: hello}",
+    f"{TABLE}; data.source=fewer.csv": "data.ignore_columns=colour",
     "data={train: pairs.txt}": "data.format=jsonl",
     "optimizer.betas=[0.5, 0.1]": "optimizer.amsgrad=true",
     "optimizer={name: sgd, momentum: 0.5}": "optimizer.momentum=0.9; optimizer.nesterov=true; optimizer.dampening=0.5",
@@ -123,6 +126,7 @@ def files(job, tiny, monkeypatch):
     spelt = (f"1.{i**2:03},café,{'aAb'[i % 3]}\n" for i in range(20))
     Path("spelt.csv").write_text("x,note,kind\n7,tea,b\n" + "".join(spelt), "utf-8")
     tiny_tokenizer("hello" + CHATML).save(Path("tokenizer"))
+    Path("greeting.jinja").write_text("{{ greeting }}" + CHATML)
     en.lora.save(disturb(en.lora.apply(en.load_model(tiny), rank=3)), "adapter")
     en.export.save_model(en.load_model(tiny, "adapter"), "other")
     shutil.copytree(tiny, "third")

@@ -7,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas
 import pytest
 
 from entrenar import InputError
@@ -71,7 +72,8 @@ WRAPPED = [{"id": "call_1", "type": "function", "function": CALL}]
         calling({"role": "assistant", "tool_calls": [{"function": AS_TEXT}]}, RESULT, tools=[json.dumps(TOOLS[0])]),
         calling({"role": "assistant", "tool_calls": [CALL]}, turn("tool", {"m": 0.4}), tools=[TIDE]),
         calling(turn("assistant", None, function_call=AS_TEXT), turn("function", '{"m": 0.4}', name="tide"), functions=[TIDE]),
-        calling({"from": "function_call", "value": json.dumps(CALL)}, {"from": "observation", "value": '{"m": 0.4}'}, Tools=json.dumps([TIDE])),
+        calling({"from": "function_call", "value": json.dumps(CALL)},
+                {"from": "observation", "value": '{"m": 0.4}'}, Tools=json.dumps([TIDE])),
         calling(turn("assistant", [{"type": "tool_call", "value": json.dumps(CALL)}]), turn("ipython", '{"m": 0.4}'), tools=TOOLS),
     ],
 )  # fmt: skip
@@ -319,3 +321,11 @@ def test_threads_and_forked_children_share_a_dataset():
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(all_right, range(4)))
     assert child is None or os.waitpid(child, 0)[1] == 0
+
+
+def test_the_nulls_that_parquet_pads_with_are_not_trained(tmp_path):
+    calls = [CALL, {"name": "wind", "arguments": {"day": 2}}]
+    rows = [{"messages": [turn("user", "?"), turn("assistant", "", tool_calls=[call])]} for call in calls]
+    pandas.DataFrame(rows).to_parquet(tmp_path / "a.parquet")
+    dataset = TokenDataset(tmp_path / "a.parquet", tiny_tokenizer(CALLING))
+    assert [[dataset.show(0)], [dataset.show(1)]] == list(map(shown, rows))

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..base.errors import InputError, brief, say
 from ..base.files import read_json, read_text
-from .chat import with_defaults
+from .chat import STAND_IN, with_defaults
 from .tokenizer import TEMPLATE_FILES, Tokenizer, find_template
 from ..formats.gguf_file import Gguf, is_gguf
 from ..formats.hub import locate
@@ -42,9 +42,11 @@ def _with_another(tokenizer: Tokenizer, source: str) -> Tokenizer:
     except InputError as error:
         raise InputError(f"data.chat_template: {error}") from None
     assert tokenizer.template is not None
-    if not for_tools and not tokenizer.template.mentions("messages"):
+    if not for_tools and STAND_IN not in tokenizer.template.probe(
+        [{"role": "user", "content": STAND_IN}], True
+    ):
         raise InputError(
-            f"data.chat_template: {source} never reads `messages`. Name a chat template in Jinja, or a model."
+            f"data.chat_template: {source} does not write a question. Name a chat template in Jinja, or a model."
         )
     if tokenizer.backend.token_to_id(closing := tokenizer.template.closing.strip()) is None:
         say(

@@ -22,6 +22,12 @@ def _is_empty(value: Any) -> bool:
     return value is None or (isinstance(value, str | list | dict) and value in ("", "[]", "{}", [], {}))
 
 
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
 class Fields:
     "A row that is being read. `notes` gathers remarks about it. Fields in `ignore` are as good as absent."
 
@@ -52,7 +58,7 @@ class Fields:
         self._taken.add(
             found := name if name in self.row.fields else column_named(name, self.row.fields, "this row")
         )
-        return self.row.fields[found]
+        return _without_nulls(self.row.fields[found]) if self.row.padded else self.row.fields[found]
 
     def leave(self, name: str, value: Any, within: str = "") -> None:
         "Count a field as unused, or refuse the row for it."

@@ -44,6 +44,7 @@ class Row(NamedTuple):
     place: str
     piece: bool = False
     file: str = ""
+    padded: bool = False  # Parquet gives each nested object all the keys in its column, with nulls
 
     def get(self, name: str) -> Any:
         "The value of a field, or None."
@@ -144,7 +145,7 @@ def _parquet_rows(file: Path, path: str) -> Iterator[Row]:
         for number, fields in enumerate(
             itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1
         ):
-            yield Row(fields, f"{path}, row {number}", file=path)
+            yield Row(fields, f"{path}, row {number}", file=path, padded=True)
     except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:
         raise InputError(
             f"{path} cannot be read as Parquet ({str(error).splitlines()[0][:100]}). Save it again."

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ..base.errors import InputError, brief, suggest
 from .answers import Chat, texts_to_train
 from .chat import ChatTemplate
-from .dialects import answer_openings, dialect_of, writes_tools
+from .dialects import answer_openings, dialect_of, writes_names, writes_tools
 from .fields import Fields
 from .headers import NO_HEADER
 from entrenar.data.messages import (
@@ -46,7 +46,7 @@ def _check_turn(turn: Turn, fields: Fields, template: ChatTemplate) -> None:
     for name in message.keys() - _READ - ({"name"} if role in ("tool", "ipython") else set()):
         if name in fields.ignored:
             del message[name]
-        elif name in ("name", "weight") or not template.mentions(name):
+        elif name == "weight" or not (writes_names(template) if name == "name" else template.mentions(name)):
             fields.leave(name, message[name], within="turns")
     if role == "assistant":  # the template adds its own
         message["content"] = _without_closing(message["content"], template)

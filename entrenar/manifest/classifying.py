@@ -6,6 +6,7 @@
 __all__ = ['text_and_target', 'EncoderSubject']
 
 # %% ../../nbs/18_manifest/10_classifying.ipynb #81f3b4fd
+from collections.abc import Sequence
 from typing import Any
 
 from ..base.errors import InputError, brief, say
@@ -22,17 +23,20 @@ from .subjects import TableSubject, refuse_misfits, settle_length
 from ..models import Encoder, load_model
 
 # %% ../../nbs/18_manifest/10_classifying.ipynb #72999351
-def text_and_target(table: Table, text: str | None, target: str | None) -> tuple[str, str]:
+def text_and_target(
+    table: Table, text: str | None, target: str | None, ignore: Sequence[str] = ()
+) -> tuple[str, str]:
     "The columns that are named, or that have the usual names. Of two columns, knowing one is enough."
 
     def find(given: str | None, *usual: str) -> str | None:
         if given:
             return table.named(given)
-        return next(filter(None, (find_name(name, table.columns) for name in usual)), None)
+        return next(filter(None, (find_name(name, columns) for name in usual)), None)
 
+    columns = [name for name in table.columns if not find_name(name, ignore)]
     text = find(text, "text", "sentence")
     target = find(target, "label", "target")
-    if len(others := [name for name in table.columns if name not in (text, target)]) == 1:
+    if len(others := [name for name in columns if name not in (text, target)]) == 1:
         text, target = text or others[0], target or others[0]
     if not text or not target or text == target:
         raise InputError(
@@ -59,11 +63,14 @@ class EncoderSubject(TableSubject):
 
     def _describe(self, table: Table) -> None:
         data, model = self.m.data, self.m.model
-        data.input_column, self.target = text_and_target(table, data.input_column, data.output_column)
+        data.input_column, self.target = text_and_target(
+            table, data.input_column, data.output_column, data.ignore_columns
+        )
         data.output_column = self.target
         model.task = self.task(table)
         refuse_misfits(self.m, "encoder")
         say(f"Predicting {brief(self.target)} from {brief(data.input_column)}, by {model.task}.")
+        self.leave_unused(table, [data.input_column, self.target])
 
     def build(self, rows: Array) -> tuple[Any, Any]:
         "A fresh model with a head for the target, and every row as tokens."

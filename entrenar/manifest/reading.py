@@ -200,7 +200,7 @@ def data_files(m: Manifest) -> dict[str, str | list[str]]:
 
 def _model_place(text: str, path: str) -> str:
     "`path`, unless `text` can only be a Hub id. An id that is also a path from the working folder gets its prefix."
-    if os.path.exists(path) or text.startswith(tuple("./~")):
+    if os.path.exists(path) or text.startswith(tuple("./~")) or text.endswith(".jinja"):
         return path
     return f"hf://{text}" if os.path.exists(text) else text
 
@@ -224,7 +224,8 @@ def anchored(manifest: Manifest, source: PathLike | Mapping[str, Any] | Manifest
             setattr(section, name, _data_place(given, file.parent))
     paths = [(m.output, "dir"), (m.monitoring, "budgets")]
     models = [m.model, *(m.distillation.faculty if m.distillation is not None else [])]
-    named = [*((model, "source") for model in models), (m.data, "tokenizer"), (m.lora, "init_from")]
+    named = [*((model, "source") for model in models), (m.lora, "init_from")]
+    named += [(m.data, "tokenizer"), (m.data, "chat_template")]
     for i, (section, name) in enumerate([*paths, *named]):
         if text := getattr(section, name, None):
             path = os.path.abspath(file.parent / os.path.expanduser(text))

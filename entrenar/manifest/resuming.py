@@ -20,6 +20,7 @@ from ..monitor.run import Run
 # %% ../../nbs/18_manifest/14_resuming.ipynb #de975427
 _FREE = re.compile(
     r"name|version|description|output\..*|monitoring\..*|model\.(source|device)|data\.(train|val|test|source|tokenizer|encoding|decimal)"
+    r"|data\.(chat_template|ignore_columns)"
     r"|distillation\.(teacher|teachers\.\d+)\.source"
     r"|lora\.init_from|training\.curriculum\.\d+\.data\.\d+\.path|training\.checkpoint\.(save_every|keep_last)"
     r"|training\.distributed\..*|data\.loader\.batch_size"

@@ -190,6 +190,16 @@ def _cell_faults(m: Manifest, kind: str | None, task: str | None) -> Faults:
     )
 
 
+def _field_faults(m: Manifest, kind: str | None) -> Faults:
+    for name in "chat_template", "chat_template_kwargs":
+        if kind not in (None, "decoder") and getattr(m.data, name):
+            yield f"data.{name}", "is for language models. Remove it."
+    used = [m.data.input_column, m.data.output_column]
+    used += [name for name, type in m.data.column_types.items() if type != "ignore"]
+    for name in {name.lower() for name in used if name} & set(map(str.lower, m.data.ignore_columns)):
+        yield "data.ignore_columns", f"lists {name[:60]!r}, which another key uses. Remove one of them."
+
+
 def task_faults(m: Manifest, kind: str | None, task: str | None) -> Faults:
     "Keys that do not suit the task or the kind of model (table, encoder or decoder), where those are known."
     table, decoder = kind == "table", kind == "decoder"
@@ -197,6 +207,7 @@ def task_faults(m: Manifest, kind: str | None, task: str | None) -> Faults:
     yield from _metric_faults(m, task) if task else ()
     classless = task in ("causal_lm", "regression")
     yield from _cell_faults(m, kind, task)
+    yield from _field_faults(m, kind)
     yield from _when(
         (
             kind and not decoder and task == "causal_lm",

@@ -17,7 +17,9 @@ from .. import lora
 from ..base.errors import InputError, say
 from ..data.batches import ArrayDataset
 from ..data.cells import decimal_mark, two_way_number
+from ..data.choosing import choose_template
 from ..data.features import Features, warn_of_spellings, with_targets
+from ..data.fields import warn_of_unused
 from ..data.reading import Rows, find_name
 from ..data.tables import Table, column_types, read_table, task_of
 from ..data.tokenizer import load_tokenizer, train_tokenizer
@@ -146,9 +148,12 @@ class TextSubject:
         )
         vocab_size, limit = (base.vocab_size, base.max_length) if base else self._size_new_model()
         settle_length(m, limit)
-        if self.tokenizer and self.tokenizer.template:
-            self.tokenizer.template.now = started
-        reading = m.data.model_dump(include={"max_length", "input_column", "output_column"})
+        self.tokenizer = choose_template(self.tokenizer, m.data.chat_template, m.data.chat_template_kwargs)
+        for template in filter(
+            None, (self.tokenizer.template, self.tokenizer.tool_template) if self.tokenizer else ()
+        ):
+            template.now = started
+        reading = m.data.model_dump(include={"max_length", "input_column", "output_column", "ignore_columns"})
         self.dataset = TokenDataset(None, self.tokenizer, vocab_size=vocab_size, **reading)
 
     def _size_new_model(self) -> tuple[int, int]:
@@ -224,14 +229,24 @@ class TableSubject:
             "classification" if self.m.data.exact_labels else task_of(table, self.target)
         )
 
+    def leave_unused(self, table: Table, used: Sequence[str]) -> None:
+        "Name the columns that a model with fixed inputs does not read."
+        data = self.m.data
+        for name in filter(None, (find_name(name, used) for name in data.ignore_columns)):
+            raise InputError(f"data.ignore_columns: this model needs {name!r}. Take it out of the list.")
+        quiet = [*used, *data.ignore_columns, str(data.split and data.split.stratify)]
+        warn_of_unused(table.name, (name for name in table.columns if not find_name(name, quiet)))
+
     def _describe(self, table: Table) -> None:
         data = self.m.data
         if self.base:
             self.target, self.m.model.task = self.base.features.target.name, self.base.features.task
             if data.output_column and not find_name(data.output_column, [self.target]):
                 raise InputError(f"data.output_column: this model predicts '{self.target}'. Remove the key.")
+            self.leave_unused(table, [self.target, *(column.name for column in self.base.features.inputs)])
         else:
-            types = column_types(table, data.column_types, data.output_column, data.input_column)
+            ignored = {name: "ignore" for name in table.columns if find_name(name, data.ignore_columns)}
+            types = column_types(table, ignored | data.column_types, data.output_column, data.input_column)
             self.target = next(name for name, kind in types.items() if kind == "target")
             vars(data)["column_types"] = types
             self.m.model.task = self.task(table)

@@ -8,7 +8,7 @@ __all__ = ['ARCHITECTURES', 'ColumnType', 'Architecture', 'Model', 'column_names
 # %% ../../../nbs/18_manifest/01_inputs.ipynb #1a56c7f4
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue
 
 from ...base.encodings import codec_named
 from ...base.errors import InputError
@@ -148,12 +148,18 @@ class Data(Section):
     "Use only the first rows, of `train`, `val`, `test` or `source` and of each part of a curriculum."
     tokenizer: Location | None = None
     "A Hub id or folder to take the tokenizer and chat template from, in place of the model's."
+    chat_template: Location | None = None
+    "A Jinja file, or a model whose chat template to take. It is saved with the run and its exports."
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    "Variables for the chat template, such as `enable_thinking`. A row's own field of this name wins."
     max_length: Annotated[int, Field(ge=2, lt=2**31), Number] | None = None
     "Longer rows are cut, and plain text is cut into windows of this many tokens. By default, 1024 or the model's limit."
     input_column: str | None = None
     "The field that holds the prompt or the text to classify, or the only input column of a table."
     output_column: str | None = None
     "The field that holds the answer, or the class or number to predict."
+    ignore_columns: Names = []
+    "Fields to leave unused, without a warning."
     column_types: dict[str, Annotated[ColumnType, Name]] = {}
     "Types for a table's columns, in place of the guessed ones. `date_dmy` and `date_mdy` say whether the day comes first."
     decimal: Annotated[Literal["point", "comma"], aliases(**{".": "point", ",": "comma"})] | None = None
