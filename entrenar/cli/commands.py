@@ -17,7 +17,8 @@ from typing import Annotated, Any
 import typer
 
 from .. import __version__
-from ..base.errors import InputError, RunError, brief, near, printable, say
+from ..base.errors import InputError, RunError, brief, near, printable, say, unheard
+from ..base.signals import raising_signals
 from ..base.types import FILE_TYPES, FLOAT_TYPES, OWN_TYPES
 
 # %% ../../nbs/19_cli/03_commands.ipynb #c418f71d
@@ -87,15 +88,15 @@ def init(
 
     Example: entrenar init --template tabular -o train.yaml
     """
-    from entrenar.base.files import refuse_to_overwrite, write_text
+    from entrenar.base.outputs import publishing
     from entrenar.manifest import templates
 
     text = templates.template(template)
     if output is None:
         print(text, end="")
     else:
-        refuse_to_overwrite(output, force)
-        write_text(output, text)
+        with publishing(output, force) as partial:
+            partial.write_text(text, encoding="utf-8")
         say(f"Wrote {output}. Point it at your data, then run: entrenar train {output} --dry-run")
 
 
@@ -344,22 +345,28 @@ def inspect(
     _print(describe(path), as_json)
 
 # %% ../../nbs/19_cli/03_commands.ipynb #d4ab43c6
+def _message(error: Exception) -> str:
+    if isinstance(error, MemoryError):
+        return f"Out of memory ({error}). Lower data.max_length, or use a smaller model."
+    if isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG:
+        return f"The path {brief(error.filename)} is too long. Check it."
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        return f"{error.strerror}. Free some space, or write to another disk."
+    return str(error)
+
+
 def main() -> None:
     "Run the command line."
     for stream in sys.stdout, sys.stderr:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="entrenar")
+        with raising_signals():
+            app(prog_name="entrenar")
     except (InputError, RunError, OSError, MemoryError) as error:
-        memory = f"Out of memory ({error}). Lower data.max_length, or use a smaller model."
+        with unheard():
+            print(printable(_message(error)), file=sys.stderr)
         long_name = isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG
-        message = (
-            f"The path {brief(getattr(error, 'filename', ''))} is too long. Check it."
-            if long_name
-            else str(error)
-        )
-        print(printable(memory if isinstance(error, MemoryError) else message), file=sys.stderr)
         bad_input = isinstance(error, InputError | FileNotFoundError | PermissionError | NotADirectoryError)
         sys.exit(2 if bad_input or long_name else 1)
     except KeyboardInterrupt:

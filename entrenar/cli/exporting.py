@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import InputError, printable, say
+from ..base.errors import InputError, near, printable, say
 from ..base.files import to_json
 from ..data.reading import read_rows
 from ..data.tokens import TokenDataset
@@ -23,21 +23,28 @@ from ..manifest.sections.inputs import Data
 from ..models import CausalLM, load_model
 
 # %% ../../nbs/19_cli/01_exporting.ipynb #f43325cc
-def _rows_to_check_on(model: Any, file: Path | None, *sources: str | None) -> TokenDataset | None:
+def _own_rows(data: Data) -> Path | None:
+    own = [Path(path) for path in (data.val, data.test, data.source, data.train) if path]
+    found = next(filter(Path.is_file, own), None)
+    for gone in itertools.takewhile(lambda path: path != found, own):
+        say(f"Warning: the run read {gone}, which is gone. To check on such rows, pass --data.")
+    return found
+
+
+def _rows_to_check_on(
+    model: Any, file: Path | None, *sources: str | None
+) -> tuple[Path | None, TokenDataset | None]:
     if not isinstance(model, CausalLM):
         if file:
             raise InputError("--data is for checking a text model. Remove it.")
-        return None
+        return None, None
     data = load_manifest(manifest).data if (manifest := manifest_behind(*sources)) else Data()
-    own = [
-        Path(path) for path in (data.val, data.test, data.source, data.train) if path and Path(path).is_file()
-    ]
-    if not (path := file or next(iter(own), None)):
-        return None
+    if not (path := file or _own_rows(data)):
+        return None, None
     rows = read_rows(path, None if file else data.format)
     length = min(data.max_length or 1024, model.max_length)
     columns = data.model_dump(include={"input_column", "output_column"})
-    return TokenDataset(
+    return path, TokenDataset(
         itertools.islice(rows, 64), model.tokenizer, max_length=length, vocab_size=model.vocab_size, **columns
     )
 
@@ -56,7 +63,9 @@ def export(
     "Load a model, export it, print the report, and say how to run the result."
     model = load_model(source, adapter)
     write = export_adapter if adapter_only else export_model
-    report = write(model, output, type, data=_rows_to_check_on(model, data, source, adapter), force=force)
+    path, rows = _rows_to_check_on(model, data, source, adapter)
+    report = write(model, output, type, data=rows, force=force)
+    report.checked_on = near(path) if path else report.checked_on
     print(to_json(asdict(report)) if as_json else printable(report.text(every_tensor)), flush=True)
     if adapter_only:
         say(f"To run it: llama-cli -m BASE.gguf --lora {output}")

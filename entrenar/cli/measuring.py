@@ -18,13 +18,12 @@ from .commands import Force, Json, app
 def _plot(found: Any, path: Path, force: bool) -> None:
     from matplotlib.figure import Figure
 
-    from entrenar.base.files import atomic, refuse_to_overwrite
+    from entrenar.base.outputs import publishing
     from entrenar.efficiency.frontier import draw_frontier
 
     if (kind := path.suffix.lower()[1:]) not in ("png", "svg", "pdf"):
         raise InputError(f"--plot {path}: end the name with .png, .svg or .pdf.")
-    refuse_to_overwrite(path, force)
-    with atomic(path) as partial:
+    with publishing(path, force) as partial:
         draw_frontier(found.entries, Figure(), found.quality).savefig(partial, format=kind, dpi=130)
     say(f"Wrote {path}.")
 
@@ -107,15 +106,17 @@ def check(
 
     Example: entrenar check runs/support --budgets budgets.toml
     """
-    from entrenar.base.files import refuse_to_overwrite, to_json
+    from entrenar.base.files import to_json
+    from entrenar.base.outputs import check_output
     from entrenar.base.traces import read_traces, write_merged
     from entrenar.efficiency import checking
     from entrenar.efficiency.profiles import op_text
+    from entrenar.formats.runs import records_of
 
     if trace and trace.resolve().parent == run.resolve() and trace.name.startswith("trace."):
         raise InputError(f"--trace {trace}: such names are for the run's own traces. Choose another.")
     if trace:
-        refuse_to_overwrite(trace, force)
+        check_output(trace, force, inputs=[budgets, *records_of(run)])
     report = checking.check(run, budgets, record_golden=record_golden, force=force)
     if record_golden:
         say(f"Recorded {near(run)} as the golden run.")

@@ -13,14 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import InputError
-from ..base.files import atomic, refuse_to_overwrite
+from ..base.outputs import check_output, publishing
 from ..data.cells import to_number
 from ..data.features import with_targets
 from ..data.reading import find_name, format_of, read_rows
 from ..data.tables import Table
 from ..data.tokens import TokenDataset
 from ..evaluation import evaluate
-from ..formats.runs import manifest_behind
+from ..export.folder import inputs_of
+from ..formats.runs import manifest_behind, records_of
 from ..manifest.reading import load_manifest
 from ..manifest.rules import TASK_METRICS
 from ..models import Encoder, load_model
@@ -114,7 +115,7 @@ def write_predictions(
     device: str = "auto",
 ) -> int:
     "Copy a file's rows to `output` with a `prediction` column, and return how many there were."
-    refuse_to_overwrite(output, force)
+    check_output(output, force, inputs=[data, *records_of(source, adapter)])
     if (written_as := format_of(output)) == "text":
         raise InputError(
             f"{output}: predictions need columns. End the name in .csv, .tsv, .jsonl, .json or .parquet."
@@ -123,6 +124,7 @@ def write_predictions(
         raise InputError(
             f"{source} is a language model, and predicts no class or number. Use `entrenar generate`."
         )
+    check_output(output, force, inputs=inputs_of(model))
     _read_as(model, {"input_column": input_column} if input_column else {})
     if find_name("prediction", (table := Table(read_rows(data, format), data)).columns):
         raise InputError(f"{data} has a 'prediction' column already. Rename it.")
@@ -130,6 +132,6 @@ def write_predictions(
         row.fields | {"prediction": prediction}
         for row, prediction in zip(table.rows, model.to(device).predict(table))
     ]
-    with atomic(output) as partial:
+    with publishing(output, force) as partial:
         _write_rows(partial, written_as, [*table.columns, "prediction"], rows)
     return len(rows)

@@ -28,6 +28,7 @@ import psutil
 from .. import kernels
 from ..base.errors import InputError, RunError, say
 from ..base.files import read_json, write_json
+from ..base.signals import ending, handling, stop_signals
 from .world import NEEDS_MPI, described, rank, revived
 
 # %% ../../nbs/16_distributed/03_launching.ipynb #3ba7e083
@@ -91,7 +92,7 @@ def main(folder: Path) -> None:
 def _handing_on_signals(ranks: subprocess.Popen[str], folder: Path) -> Iterator[list[int]]:
     heard: list[int] = []
 
-    def hand_on(number: int, _: Any) -> None:
+    def hand_on(number: int) -> None:
         heard.append(number)
         with suppress(ProcessLookupError):
             if (folder / "leader.json").exists():
@@ -99,13 +100,8 @@ def _handing_on_signals(ranks: subprocess.Popen[str], folder: Path) -> Iterator[
             else:
                 os.killpg(ranks.pid, signal.SIGKILL)
 
-    wanted = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, hand_on) for number in wanted}
-    try:
+    with handling(stop_signals(), hand_on):
         yield heard
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
 
 
 def _clear_up(ranks: subprocess.Popen[str], folder: Path) -> None:
@@ -119,7 +115,7 @@ def _raise_outcome(folder: Path, signals: list[int]) -> None:
         if error := read_json(folder / "outcome.json")["error"]:
             raise revived(*error)
     elif signals:
-        raise KeyboardInterrupt if signals[0] == signal.SIGINT else SystemExit(128 + signals[0])
+        raise ending(signals[0])
     else:
         raise RunError(
             "A rank died, so all have stopped. If it was killed for memory, use fewer ranks or strategy: fsdp. "

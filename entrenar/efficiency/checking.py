@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import InputError, near, printable
-from ..base.files import PathLike, read_json, refuse_to_overwrite, write_json
+from ..base.files import PathLike, read_json, write_json
+from ..base.outputs import check_output
 from ..base.traces import Trace, read_traces, trace_files, write_trace
 from . import golden
 from .budgets import Assertion, Budgets, Lamport, read_budgets
@@ -134,7 +135,7 @@ def report_path(budgets: Budgets, force: bool = False) -> Path | None:
     path = path / "check.json" if path.is_dir() or not path.suffix else path
     with suppress(InputError):
         force = force or {"format_version", "passed", "checks"} <= read_json(path).keys()
-    refuse_to_overwrite(path, force)
+    check_output(path, force)
     return path
 
 

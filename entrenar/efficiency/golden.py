@@ -19,7 +19,8 @@ import numpy as np
 import pydantic
 
 from ..base.errors import InputError
-from ..base.files import atomic, parse_settings, read_json, refuse_to_overwrite, write_json
+from ..base.files import parse_settings, read_json, write_json
+from ..base.outputs import Kind, publishing
 from ..base.traces import Trace, read_traces, write_trace
 from .budgets import Equivalence, Limit
 from ..monitor.run import Run
@@ -187,8 +188,8 @@ def record_golden(
     run: Path, traces: Sequence[Trace], folder: Path, compress_above: float | None, force: bool
 ) -> None:
     "Make a run the golden one."
-    refuse_to_overwrite(folder, force, marker="golden.json")
-    with atomic(folder) as partial:
+    kind = Kind(["golden.json", "trace.json", "trace.*.json"], always=["golden.json"])
+    with publishing(folder, force, [kind]) as partial:
         write_json(partial / "golden.json", results_of(run).model_dump())
         for trace in traces:
             write_trace(partial, trace, compress_above)

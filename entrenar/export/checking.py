@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TEXT', 'MOST_TOKENS', 'MOST_TARGETS', 'EXACT_KL', 'HEAVY_KL', 'probe', 'log_probabilities', 'compare', 'check_bytes',
-           'check_stages']
+           'check_stages', 'warn_of_lost_tuning']
 
 # %% ../../nbs/11_export/04_checking.ipynb #67db05a1
 import functools
@@ -166,3 +166,12 @@ def check_stages(conversion: Conversion, reloaded: Any, batch: TokenBatch) -> di
             f"Warning: the quantized stage changed the model badly (KL divergence {kl:.2f}). Use a type with more bits."
         )
     return stages
+
+
+def warn_of_lost_tuning(kept: float | None) -> None:
+    "Say so if rounding took much of an adapter's update."
+    if kept is not None and kept < 0.8:
+        say(
+            f"Warning: rounding erased {min(1 - kept, 1):.0%} of the tuning, whose changes are smaller than this type's steps. "
+            "Use a type with more bits, or keep the adapter apart with --adapter-only."
+        )

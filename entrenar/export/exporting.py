@@ -6,19 +6,21 @@
 __all__ = ['export_folder', 'export_model', 'export_adapter']
 
 # %% ../../nbs/11_export/06_exporting.ipynb #f7f1a116
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from ..base.errors import InputError, RunError
-from ..base.files import PathLike, atomic, refuse_to_overwrite, write_text
+from ..base.files import PathLike
+from ..base.outputs import check_output, publishing
 from ..data.tokens import TokenDataset
-from .checking import check_bytes, check_stages, probe
+from .checking import check_bytes, check_stages, probe, warn_of_lost_tuning
 from .conversion import Conversion, base_of
-from .folder import folder_formats, write_folder
+from .folder import folder_formats, inputs_of, write_folder
 from .gguf_writing import file_type, write_gguf, write_gguf_adapter
 from .modelfile import modelfile
 from .report import Report, mean_bits
+from ..formats.folders import MODEL
 from ..formats.gguf_file import is_gguf
 from ..kernels import BYTES_PER_VALUE
 from ..models.causal import CausalLM
@@ -30,9 +32,11 @@ from ..quant.arrays import format_named
 # %% ../../nbs/11_export/06_exporting.ipynb #e6cc99e8
 def _checked(
     conversion: Conversion, path: PathLike, type: str, data: TokenDataset | None,
-    write: Callable[[Path], None], load: Callable[[Path], Any],
+    write: Callable[[Path], None], load: Callable[[Path], Any], force: bool, beside: Mapping[Path, str] = {},
 ) -> Report:  # fmt: skip
-    with atomic(path) as partial:
+    kinds = [] if is_gguf(path) else [MODEL]
+    check_output(path, force, kinds, inputs_of(conversion.model))
+    with publishing(path, force, kinds, beside) as partial:
         write(partial)
         try:
             reloaded = load(partial)
@@ -44,21 +48,33 @@ def _checked(
         stages = check_stages(conversion, reloaded, batch) if batch else {}
         size = sum(file.stat().st_size for file in [partial, *partial.glob("*")] if file.is_file())
         del reloaded  # Windows will not rename a file that is mapped
-    tensors = conversion.records
+    warn_of_lost_tuning(conversion.tuning_kept)
+    tensors, rows = conversion.records, "a built-in text" if data is None else "the given rows"
     return Report(
-        str(path), type, size, mean_bits(tensors), len(batch.labels) if batch else 0, stages, tensors
-    )
+        str(path), type, size, mean_bits(tensors), len(batch.labels) if batch else 0, stages, tensors,
+        rows if batch else None, conversion.tuning_kept,
+    )  # fmt: skip
 
 
 def export_folder(
-    conversion: Conversion, formats: dict[str, str], path: PathLike, data: TokenDataset | None
+    conversion: Conversion,
+    formats: dict[str, str],
+    path: PathLike,
+    data: TokenDataset | None,
+    force: bool = True,
 ) -> Report:
     "Write a folder with its tensors in these formats, and check it."
     type = next(
         (format for format in formats.values() if format not in BYTES_PER_VALUE), next(iter(formats.values()))
     )
     return _checked(
-        conversion, path, type, data, lambda partial: write_folder(conversion, formats, partial), load_model
+        conversion,
+        path,
+        type,
+        data,
+        lambda partial: write_folder(conversion, formats, partial),
+        load_model,
+        force,
     )
 
 # %% ../../nbs/11_export/06_exporting.ipynb #628ebdbf
@@ -73,21 +89,16 @@ def export_model(
     "Write a model with any adapter folded in, as GGUF if `path` ends in .gguf and else as a folder. Check it on `data`."
     conversion = Conversion(model)
     if not is_gguf(path):
-        refuse_to_overwrite(path, force, "config.json")
-        return export_folder(conversion, folder_formats(conversion, type), path, data)
+        return export_folder(conversion, folder_formats(conversion, type), path, data, force)
     usual = "bf16" if conversion.matrix_formats() == {"bfloat16"} else "f16"
     name = file_type(type or usual)
-    beside = Path(path).with_suffix(".Modelfile")
-    for target in path, beside:
-        refuse_to_overwrite(target, force)
     text = modelfile(model.tokenizer, Path(path).name) if getattr(model, "tokenizer", None) else ""
 
     def write(partial: Path) -> None:
         write_gguf(conversion, name, partial, Path(path).stem)
 
-    report = _checked(conversion, path, name, data, write, load_gguf)
-    write_text(beside, text)
-    return report
+    beside = {Path(path).with_suffix(".Modelfile"): text}
+    return _checked(conversion, path, name, data, write, load_gguf, force, beside)
 
 
 def export_adapter(
@@ -105,7 +116,6 @@ def export_adapter(
         raise InputError(
             "An adapter alone is exported as a .gguf file, in f32 or f16. A run's adapter/ folder is in PEFT's format."
         )
-    refuse_to_overwrite(path, force)
 
     def load(partial: Path) -> Any:
         bare = model.__class__(
@@ -116,5 +126,11 @@ def export_adapter(
         return bare
 
     return _checked(
-        conversion, path, format, data, lambda partial: write_gguf_adapter(conversion, format, partial), load
+        conversion,
+        path,
+        format,
+        data,
+        lambda partial: write_gguf_adapter(conversion, format, partial),
+        load,
+        force,
     )

@@ -18,6 +18,7 @@ class Report:
 
     `stages` has an `agreement`, `kl` and `loss` for each stage. `tensors` has each one's `name`, `shape`, `type`, `bits_per_weight`
     and `error`: the length of what rounding changed, as a share of the tensor's length.
+    `tuning_kept` is the share of a folded adapter's update that is left after rounding.
     """
 
     path: str
@@ -27,6 +28,8 @@ class Report:
     target_tokens: int
     stages: dict[str, dict[str, float]]
     tensors: list[dict[str, Any]]
+    checked_on: str | None = None
+    tuning_kept: float | None = None
 
     def text(self, every_tensor: bool = False) -> str:
         "The report as tables, with all the matrices or only the three that lost most."
@@ -42,11 +45,15 @@ class Report:
                 for t in shown
             ] + [""]
         if self.stages:
-            lines += [f"stage      agreement  KL divergence     loss   (on {self.target_tokens} tokens)"]
+            lines += [
+                f"stage      agreement  KL divergence     loss   (on {self.target_tokens} tokens of {self.checked_on})"
+            ]
             lines += [
                 f"{name:9}  {s['agreement']:9.1%}  {s['kl']:13.5f}  {s['loss']:7.4f}"
                 for name, s in self.stages.items()
             ] + [""]
+        if self.tuning_kept is not None:
+            lines += [f"The weights keep {max(self.tuning_kept, 0):.0%} of the adapter's update."]
         kinds = ", ".join(
             f"{count} in {kind}" for kind, count in Counter(t["type"] for t in matrices).most_common()
         )

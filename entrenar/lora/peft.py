@@ -18,7 +18,10 @@ import pydantic
 from .. import nn
 from ..autograd import Parameter
 from ..base.errors import InputError, brief, say
-from ..base.files import PathLike, atomic, parse_settings, read_json, refuse_to_overwrite, write_json
+from ..base.files import PathLike, parse_settings, read_json, write_json
+from ..base.outputs import publishing
+from ..formats.bases import write_note
+from ..formats.folders import ADAPTER
 from ..formats.hub import ADAPTER_CONFIG, ADAPTER_FILES, hub_id, locate_adapter
 from ..formats.safetensors import Safetensors, save_safetensors, values_of
 from ..formats.weights import weight_files
@@ -193,7 +196,6 @@ def _describe(model: nn.Module) -> AdapterConfig:
 
 def save(model: nn.Module, folder: PathLike, *, force: bool = False) -> None:
     "Write the model's adapter as a folder that PEFT can load, with the model's tokenizer if it has one."
-    refuse_to_overwrite(folder, force, CONFIG)
     tokenizer = getattr(model, "tokenizer", None)
     kind = {
         "peft_type": "LORA",
@@ -201,9 +203,10 @@ def save(model: nn.Module, folder: PathLike, *, force: bool = False) -> None:
         "fan_in_fan_out": getattr(model, "fan_in_fan_out", False),
         "bias": "none",
     }
-    with atomic(folder) as partial:
+    with publishing(folder, force, [ADAPTER]) as partial:
         write_json(partial / CONFIG, kind | _describe(model).model_dump(exclude_none=True))
         save_safetensors(partial / WEIGHTS, {name: p.data for name, p in adapter_parameters(model).items()})
+        write_note(getattr(model, "source", None), partial)
         if tokenizer is not None:
             tokenizer.save(partial)
         if hasattr(model, "adapter_notes"):

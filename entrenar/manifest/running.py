@@ -8,8 +8,10 @@ __all__ = ['train']
 # %% ../../nbs/18_manifest/17_running.ipynb #3277be40
 import datetime
 import functools
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -18,13 +20,15 @@ import numpy as np
 
 from .. import kernels, lora
 from ..base.errors import InputError, say, several
-from ..base.files import remove, write_json, write_text
+from ..base.files import write_json, write_text
 from ..base.memory import forget_peak_memory
+from ..base.signals import raising_signals
 from ..base.traces import carry_on
 from ..data.tokens import TokenDataset
 from ..distributed.world import World, is_follower, launched
 from ..evaluation.held_out import confusion, evaluate
 from ..export import Report, export_model, save_model
+from ..formats.bases import hash_of, is_local
 from ..formats.runs import holds_run
 from ..kernels import Array
 from ..kernels.products import Tuning
@@ -33,7 +37,7 @@ from .job import Job, Source, held_out, model_fingerprint, settle
 from .parts import metrics_for
 from .quantizing import save_quantized
 from .ranks import open_job, settle_world_size, start_ranks, take_part, together
-from .reading import data_files
+from .replacing import check_folder
 from .resuming import check_resumable, start_of
 from .schema import Manifest
 from .subjects import TextSubject
@@ -41,10 +45,12 @@ from ..models import Encoder, load_model
 from ..monitor.report import write_report
 from ..monitor.run import Run
 from ..training import Callback, Checkpoints, LivePlot, Progress, TensorBoard, Trainer
-from ..training.folder import RunLog, locked, outputs_in, sweep
+from ..training.divergence import check_result
+from ..training.folder import RunLog, discard, locked, outputs_in, sweep
 from ..training.progress import in_notebook, unit_of
 from ..training.tuner import fastest, tuned
 from ..training.validation import Best
+from ..training.watching import Unchanged
 
 # %% ../../nbs/18_manifest/17_running.ipynb #1eedbe82
 def _watchers(m: Manifest, folder: Path) -> list[Callback]:
@@ -70,6 +76,7 @@ def _fit(
             say(f"{folder} has no whole checkpoint, so it starts from the first step.")
         trainer.fit(**job.length(trainer.loader))
     run, judge = Run(folder), t.checkpoint or t.early_stopping
+    check_result(trainer, run.records)
     best = checkpoints.best or (Best(judge.metric, judge.mode) if judge else Best())
     for record in run.validations:
         best.improved(record)
@@ -86,10 +93,12 @@ def _fit(
 def _close(m: Manifest, trainer: Trainer, log: RunLog, results: Mapping[str, Any]) -> None:
     log.close(trainer, "completed", **results)
     if not m.training.checkpoint:
-        remove(log.folder / "checkpoints")
+        discard(log.folder / "checkpoints")
 
 
-def _cross_validate(job: Job, folds: Sequence[Mapping[str, Array]], log: RunLog) -> dict[str, Any]:
+def _cross_validate(
+    job: Job, folds: Sequence[Mapping[str, Array]], log: RunLog, watch: Unchanged
+) -> dict[str, Any]:
     finals = []
     for number, rows in enumerate(folds, 1):
         folder = log.folder / "folds" / f"fold-{number}"
@@ -97,7 +106,7 @@ def _cross_validate(job: Job, folds: Sequence[Mapping[str, Array]], log: RunLog)
             say(f"Fold {number} of {len(folds)}")
             trainer, fold_log = job.trainer(rows), RunLog(folder, log.summary)
             with traced(job.m, folder), fold_log.recording(trainer):
-                _close(job.m, trainer, fold_log, _fit(job, trainer, fold_log, (), number))
+                _close(job.m, trainer, fold_log, _fit(job, trainer, fold_log, [watch], number))
         finals.append(Run(folder).summary["final"])
     scores = {name: [float(final[name]) for final in finals] for name in finals[0] if name.startswith("val_")}
     spread = {
@@ -108,47 +117,23 @@ def _cross_validate(job: Job, folds: Sequence[Mapping[str, Array]], log: RunLog)
     return {"cross_validation": {"folds": len(folds), "metrics": spread}}
 
 # %% ../../nbs/18_manifest/17_running.ipynb #51481f95
-def _check_inputs_survive(m: Manifest, source: Source, replaced: Sequence[Path]) -> None:
-    inputs = [
-        source if isinstance(source, str | Path) else None,
-        m.model.source,
-        m.data.tokenizer,
-        m.lora and m.lora.init_from,
-        *(teacher.source for teacher in (m.distillation.faculty if m.distillation else [])),
-    ]
-    for given in filter(None, [*inputs, *data_files(m).values()]):
-        place = Path(str(given)).resolve()
-        if any(place.is_relative_to(path) or place == path.parent for path in replaced):
-            raise InputError(f"This run would replace {given}, which it reads. Choose another output.dir.")
+def _base_hash(model: Any) -> str | None:
+    return hash_of(model.source) if is_local(getattr(model, "source", None)) else None
 
 
-def _check_folder(m: Manifest, source: Source, resume: bool, force: bool) -> None:
-    folder = Path(str(m.output.dir))
-    ours = [path.resolve() for path in outputs_in(folder)]
-    started = holds_run(folder)
-    if resume and force:
-        raise InputError("--resume continues a run and --force starts it over. Pass one.")
-    if resume and (started or ours in ([], [(folder / "manifest.yaml").resolve()])):
-        return
-    _check_inputs_survive(m, source, ours)
-    if ours and not started and not force:
-        raise InputError(
-            f"{folder} holds {ours[0].name}, which a run would replace. Choose another output.dir, or pass --force."
-        )
-    if started and not force:
-        raise InputError(
-            f"{folder} holds a run already. Pass --resume to continue it or --force to replace it, or choose another output.dir."
-        )
-
-
-def _finished_already(run: Run, m: Manifest, fingerprints: Mapping[str, str]) -> bool:
+def _finished_already(run: Run, m: Manifest, fingerprints: Mapping[str, str], base_hash: str | None) -> bool:
     longer = check_resumable(run, m, fingerprints)
+    if base_hash and (then := run.summary.get("base_hash")) and then != base_hash:
+        raise InputError(
+            f"Cannot resume {run.path}: model.source was a model with hash {then} and is now a model with hash {base_hash}. "
+            "Change it back, or train into another output.dir."
+        )
     if run.summary["status"] == "completed" and longer and not any(run.path.glob("checkpoints/step-*")):
         raise InputError(
             f"{run.path} finished without keeping a checkpoint, so it cannot be extended. Start from its result instead."
         )
     if longer:
-        remove(run.path / "folds")
+        discard(run.path / "folds")
     return run.summary["status"] == "completed" and not longer
 
 # %% ../../nbs/18_manifest/17_running.ipynb #d6bcce76
@@ -164,8 +149,10 @@ def _rows_to_check_on(job: Job) -> TokenDataset | None:
 
 
 def _summary_of(report: Report) -> dict[str, Any]:
-    say(replace(report, path=Path(report.path).name).text())
-    return {name: value for name, value in asdict(report).items() if name not in ("path", "tensors")}
+    say(replace(report, path=Path(report.path).name, checked_on="the run's rows").text())
+    return {
+        name: value for name, value in asdict(report).items() if name not in ("path", "tensors", "checked_on")
+    }
 
 
 def _export_gguf(job: Job, run: Run) -> None:
@@ -190,9 +177,18 @@ def _tuning_for(m: Manifest, trainer: Trainer) -> Tuning:
     return fastest(model, tokens, m.training.deterministic, 16 if trainer.mixed_precision == "auto" else 32)
 
 
+def _sources_in_use(trainer: Trainer, reloads: bool) -> Iterator[str | None]:
+    "Where the models lie that a run goes on reading. A model that trains whole is a copy."
+    teachers = [getattr(teacher, "model", None) for teacher in getattr(trainer.objective, "teachers", ())]
+    if reloads or not all(parameter.requires_grad for parameter in trainer.model.parameters()):
+        yield getattr(trainer.model, "source", None)
+    yield from (getattr(teacher, "source", None) for teacher in teachers)
+
+
 def _carry_out(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Callback]) -> None:
     m, folds = job.m, job.folds()
     model: Any = trainer.model
+    watch = Unchanged(_sources_in_use(trainer, bool(folds)))
     if tokenizer := getattr(model, "tokenizer", None):
         tokenizer.set_aside()  # the rows are ids by now
     with tuned(_tuning_for(m, trainer)), log.recording(trainer):
@@ -204,7 +200,8 @@ def _carry_out(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Call
         )
         if trainer.mixed_precision == "auto":
             say(f"Mixed precision: {kernels.automatic_arithmetic(model.device)}.")
-        results = (_cross_validate(job, folds, log) if folds else {}) | _fit(job, trainer, log, callbacks)
+        results = _cross_validate(job, folds, log, watch) if folds else {}
+        results |= _fit(job, trainer, log, [*callbacks, watch])
         if "test" in job.rows:
             scores = evaluate(model, held_out(trainer.loader, job.rows["test"]), metrics_for(m))
             results["final"] |= {f"test_{name}": scores[name] for name in ("loss", *metrics_for(m))}
@@ -217,6 +214,7 @@ def _carry_out(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Call
             }
         if isinstance(model, Encoder):
             model.set_units()
+        watch.check()
         if m.lora:
             lora.save(model, log.folder / "adapter", force=True)
         else:
@@ -251,7 +249,7 @@ def _lead(
         tracer.saving = False  # until the folder is ours
         if early := (folder / ".lock").exists():
             stack.enter_context(locked(folder))
-        _check_folder(m, manifest, resume, force)
+        check_folder(m, manifest, resume, force)
         earlier = Run(folder) if resume and holds_run(folder) else None
         started = start_of(earlier) if earlier else datetime.datetime.now().astimezone()
         job = open_job(m, started, earlier, world)
@@ -262,7 +260,7 @@ def _lead(
         )
         if not early:
             stack.enter_context(locked(folder))
-            _check_folder(m, manifest, resume, force)
+            check_folder(m, manifest, resume, force)
         about = m.model_dump(include={"name", "version", "description"}) | {
             "started": started.isoformat(timespec="seconds")
         }
@@ -270,12 +268,13 @@ def _lead(
             "total_batch_size": job.batch_size,
             "model": m.model.source or f"a new {m.model.architecture and m.model.architecture.type} model",
             "task": m.model.task,
+            "base_hash": _base_hash(trainer.model),
         }
-        if earlier and _finished_already(earlier, m, inputs):
+        if earlier and _finished_already(earlier, m, inputs, about["base_hash"]):
             say(f"{folder} has finished already.")
         else:
             for old in [] if earlier else outputs_in(folder):
-                remove(old)
+                discard(old)
             sweep(folder)
             carry_on(tracer)
             tracer.saving = True
@@ -286,6 +285,22 @@ def _lead(
             _export_gguf(job, Run(folder))
         finally:
             write_report(Run(folder))
+
+# %% ../../nbs/18_manifest/17_running.ipynb #28a01206
+_turns: dict[int, Any] = {}  # by process, since a forked child inherits its parent's locks as they are
+
+
+@contextmanager
+def _alone() -> Iterator[None]:
+    turn = _turns.setdefault(os.getpid(), threading.RLock())
+    if not turn.acquire(blocking=False):
+        raise InputError(
+            "Another thread is in `train`, and the two runs would share a seed. Run them in turn, or in a process each."
+        )
+    try:
+        yield
+    finally:
+        turn.release()
 
 
 def train(
@@ -303,7 +318,8 @@ def train(
         start_ranks(size, manifest, overrides, callbacks, resume=resume, force=force)
         return Run(str(m.output.dir))
     lead = functools.partial(_lead, m, manifest, resume, force, callbacks)
-    lead() if size == 1 else take_part(m, lead)
+    with _alone(), raising_signals():
+        lead() if size == 1 else take_part(m, lead)
     if not is_follower():
         enforce(m, budgets)
     return Run(str(m.output.dir), _checked=not is_follower())  # a follower's machine may not have the folder

@@ -261,7 +261,14 @@ def merge_models(
     result, kept = job.build(recipe)
     options = f"--seed {seed}" + f" --rank {rank}" * bool(rank)
     library = "transformers" if kept is None else "peft"
-    write(result, job.vocabulary, recipe, card(recipe, list(job.opened), options, losses, library), output)
+    write(
+        result,
+        job.vocabulary,
+        recipe,
+        card(recipe, list(job.opened), options, losses, library),
+        output,
+        force,
+    )
     return Merged(Path(output), recipe.to_yaml(), losses, chosen, kept)
 
 

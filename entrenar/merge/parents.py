@@ -18,6 +18,7 @@ from typing import Any
 from ..base.errors import InputError, brief
 from ..base.files import read_json
 from ..formats import runs
+from ..formats.bases import find_base
 from ..formats.gguf_file import is_gguf
 from ..formats.hub import locate, locate_adapter
 from ..formats.safetensors import Safetensors
@@ -251,7 +252,8 @@ def open_reference(reference: str, home: Path = Path()) -> Parent | Adapter:
         return replace(found, name=reference)
     if not is_gguf(source) and (folder := peft.adapter_in(result_in(source), revision)):
         alone = open_adapter(source, revision)
-        both = peft.holds_base(source, folder)
+        if not (both := peft.holds_base(source, folder)):
+            alone.base = alone.base and find_base(folder, alone.base)
         return replace(adapted(open_model(source, revision), alone) if both else alone, name=reference)
     return replace(open_model(source, revision), name=reference)
 

@@ -6,6 +6,8 @@
 __all__ = ['architecture_of', 'load_gguf', 'build', 'load_model', 'add_adapter']
 
 # %% ../../nbs/09_models/14_loading.ipynb #a6da9039
+import os
+from pathlib import Path
 from typing import Any, Literal
 
 import pydantic
@@ -14,6 +16,7 @@ from ..base.errors import InputError, brief, say
 from ..base.files import PathLike, parse_settings, read_json
 from ..data.tokenizer import load_tokenizer
 from ..data.vocabulary import from_gguf
+from ..formats.bases import find_base, how_it_differs
 from ..formats.gguf_file import Gguf, is_gguf
 from ..formats.hub import hub_id, locate, locate_adapter
 from ..formats.packed import plain_config, unpacked
@@ -85,6 +88,23 @@ class _QuantizedBase(pydantic.BaseModel):
     exclude: list[str]
 
 
+def _base_of(adapter: PathLike, folder: Path) -> tuple[str, str | None]:
+    config, mend = peft.read_config(folder), "Give the base as the model, and this as the adapter."
+    if not config.base_model_name_or_path:
+        raise InputError(f"{adapter} does not name its base model. {mend}")
+    base = find_base(folder, config.base_model_name_or_path)
+    if os.path.isabs(base) and not os.path.exists(base):
+        raise InputError(f"{adapter} was made for the base {base}, which is gone. {mend}")
+    return base, config.revision
+
+
+def _warn_of_another_base(model: Any) -> None:
+    if (folder := model.adapter_source).is_dir():
+        named = peft.read_config(folder).base_model_name_or_path
+        if difference := how_it_differs(model.source, folder, named):
+            say(f"Warning: {model.source} is not the base that {folder} was made for: {difference}.")
+
+
 def load_model(source: PathLike, adapter: PathLike | None = None) -> Any:
     "A model, with `adapter` on it if one is given: a `CausalLM`, an `Encoder` or a `TableModel`."
     source, revision, base = result_in(source), None, None
@@ -96,30 +116,29 @@ def load_model(source: PathLike, adapter: PathLike | None = None) -> Any:
     elif folder:
         if adapter is not None:
             raise InputError(f"{source} is an adapter already. Give the base model beside the other adapter.")
-        config = peft.read_config(folder)
-        if not config.base_model_name_or_path:
-            raise InputError(
-                f"{source} does not name its base model. Give the base as the model, and this as the adapter."
-            )
+        source, revision = _base_of(source, folder)
         if (record := folder / peft.BASE).exists():
             base = parse_settings(_QuantizedBase, read_json(record), record)
-        source, adapter, revision = config.base_model_name_or_path, folder, config.revision
+        adapter = folder
     model = _load_base(source, revision)
     if base is not None:
         quantize_model(model, base.type, base.exclude)
     if adapter is not None:
         add_adapter(model, adapter)
+        _warn_of_another_base(model)
     return model.eval()
 
 
 def add_adapter(model: Any, adapter: PathLike) -> None:
     "Put an adapter, a GGUF adapter or a run's adapter on a model."
     if is_gguf(adapter):
+        model.adapter_source = Path(adapter).expanduser().resolve()
         return load_gguf_adapter(model, adapter)
     folder = locate_adapter(result_in(adapter, ("adapter", "model")))
     if isinstance(model, Encoder):
         model.make_room_for(folder)
     peft.load(model, folder)
+    model.adapter_source = folder.resolve()
     if (folder / "tokenizer.json").exists():
         stops = model.tokenizer.stop_ids if model.tokenizer else []
         model.tokenizer = load_tokenizer(folder)

@@ -18,7 +18,8 @@ import numpy as np
 from .. import kernels
 from ..autograd import Parameter
 from ..base.errors import InputError, relying_on, say
-from ..base.files import PathLike, atomic, read_json, remove, to_json, write_json
+from ..base.files import PathLike, atomic, read_json, to_json, write_json
+from ..formats.folders import CHECKPOINT
 from ..formats.safetensors import Promise, Safetensors, save_safetensors, values_of
 from ..monitor.run import FORMAT_VERSION, Record, check_version
 from .loop import Callback, Trainer
@@ -65,6 +66,8 @@ def save_checkpoint(trainer: Trainer, folder: Path) -> None:
         for name, value in flat.items()
         if isinstance(value, (np.ndarray, Promise, *kernels.gpu.types))
     }
+    if folder.exists() and (objection := CHECKPOINT.objection(folder)):
+        raise InputError(f"A checkpoint would replace {folder}, which {objection}. Move that away.")
     with atomic(folder) as partial:
         for name, tensors in zip(_FILES, (weights, arrays)):
             save_safetensors(partial / name, tensors)
@@ -177,7 +180,7 @@ class Checkpoints(Callback):
         earlier = [step for step in self.steps() if step <= trainer.step]
         for step in earlier[: -self.keep_last] if self.keep_last else ():
             if step != self._best_step:
-                remove(self.folder / f"step-{step}")
+                CHECKPOINT.remove(self.folder / f"step-{step}")
 
     def on_start(self, trainer: Trainer) -> None:
         later = itertools.dropwhile(lambda callback: callback is not self, trainer.callbacks)

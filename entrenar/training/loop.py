@@ -8,11 +8,9 @@ __all__ = ['BAD_STREAK', 'Callback', 'noting_signals', 'Trainer']
 # %% ../../nbs/17_training/01_loop.ipynb #256f4fc7
 import inspect
 import math
-import signal
-import threading
 import time
-from collections.abc import Iterable, Iterator, MutableSequence, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterable, MutableSequence, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import KW_ONLY, asdict, dataclass
 from typing import Any
 
@@ -22,6 +20,7 @@ from .. import autograd, nn, optim
 from ..autograd.random import keyed, mix
 from ..autograd.tape import PRECISIONS
 from ..base.errors import InputError, RunError, brief, say, suggest
+from ..base.signals import ECHO, ending, handling, stop_signals
 from ..base.spans import span, step
 from ..data.batches import Batch, Dataset
 from ..data.loader import Loader
@@ -65,29 +64,17 @@ class Callback:
         return f"{type(self).__name__}({', '.join(f'{name}={brief(vars(self)[name])}' for name in given)})"
 
 # %% ../../nbs/17_training/01_loop.ipynb #eb1caf04
-@contextmanager
-def noting_signals(noted: list[int]) -> Iterator[None]:
-    wanted = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-
+def noting_signals(noted: list[int]) -> AbstractContextManager[None]:
     first = math.inf
 
-    def note(number: int, _: Any) -> None:
+    def note(number: int) -> None:
         nonlocal first
         noted.append(number)
         first = min(first, time.monotonic())
-        if time.monotonic() > first + 0.5:  # `timeout` and other launchers deliver one signal twice
-            raise _ending(number)
+        if time.monotonic() > first + ECHO:
+            raise ending(number)
 
-    before = {number: signal.signal(number, note) for number in wanted}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler or signal.SIG_DFL)
-
-
-def _ending(number: int) -> BaseException:
-    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+    return handling(stop_signals(), note)
 
 # %% ../../nbs/17_training/01_loop.ipynb #01955b33
 BAD_STREAK = 5
@@ -177,7 +164,7 @@ class Trainer:
                     pass
                 if self.failure or self._signals:
                     self.notify("on_interrupt")
-                    raise RunError(self.failure) if self.failure else _ending(self._signals[0])
+                    raise RunError(self.failure) if self.failure else ending(self._signals[0])
         finally:
             self.trained.eval()
             self.notify("on_end")

@@ -19,7 +19,7 @@ from typing import Any
 from rich import progress
 from rich.console import Console
 
-from ..base.errors import InputError, clock, say
+from ..base.errors import InputError, clock, say, unheard
 from ..base.files import PathLike, remove
 from ..monitor.plots import draw
 from ..monitor.report import scores
@@ -80,7 +80,8 @@ class Progress(Callback):
 
     def on_end(self, trainer: Trainer) -> None:
         if self._bar.live.is_started:
-            self._bar.stop()
+            with unheard():
+                self._bar.stop()
 
 # %% ../../nbs/17_training/05_progress.ipynb #ae71114e
 Records = Callable[[], Sequence[Record]]
