@@ -1,4 +1,4 @@
-"""A Hub on this machine, which speaks as much of the real one's protocol as its client needs for models."""
+"""A Hub on this machine, which speaks as much of the real one's protocol as its client needs."""
 
 import hashlib
 import json
@@ -40,7 +40,7 @@ class Handler(BaseHTTPRequestHandler):
         hub, path = self.server, urlsplit(self.path).path
         hub.requests.append(path)
         route = re.fullmatch(
-            r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path
+            r"(?:/api/models|/api/datasets|/datasets)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?", path
         )
         if not route or path.endswith(hub.failing):
             return self.answer(400)

@@ -104,9 +104,9 @@ def commands():
         ]
         yield f"{name} needs: {', '.join(needed) or 'nothing'}"
         for p in (p for p in command.params if p.param_type_name == "option"):
-            kind = "a switch" if p.is_flag else "values" if p.multiple else "a value"
+            kinds = ["a switch"] if p.is_flag else ["a value", "values"] if p.multiple else ["a value"]
             default = "" if p.is_flag or p.required or p.default is None else f", by default {p.default}"
-            yield from (f"{name} {flag}: {kind}{default}" for flag in p.opts)
+            yield from (f"{name} {flag}: {kind}{default}" for flag in p.opts for kind in kinds)
 
 
 def _choices(annotation):

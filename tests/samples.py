@@ -1,6 +1,9 @@
 """Sound files of every kind that we read, and the commands that read each."""
 
+import bz2
+import gzip
 import json
+import lzma
 import shutil
 from pathlib import Path
 
@@ -8,6 +11,7 @@ import pandas
 import yaml
 
 import entrenar as en
+from entrenar.data.compressed import zstd
 from entrenar.formats.safetensors import promise
 from entrenar.formats.weights import read_weights, write_weights
 from entrenar.models.loading import ARCHITECTURES
@@ -142,6 +146,9 @@ def _data():
     write_rows("rows.jsonl", rows)
     pandas.DataFrame(rows).to_csv("rows.csv", index=False)
     pandas.DataFrame(rows).to_parquet("rows.parquet")
+    pandas.DataFrame(rows).to_excel("rows.xlsx", index=False)
+    for ending, codec in ("gz", gzip), ("zst", zstd), ("bz2", bz2), ("xz", lzma):
+        Path(f"rows.csv.{ending}").write_bytes(codec.compress(Path("rows.csv").read_bytes()))
 
 
 class _Stop(en.training.Callback):
@@ -219,6 +226,10 @@ READERS = {
             (name, [f"inspect {name}", *_scores("table", name), _scores("classify", name)[0], _DRY_RUN.format(name)])
             for name in ("rows.csv", "rows.jsonl", "rows.parquet")
         ],
+    ],
+    "packed": [
+        (name, [f"inspect {name}", *_scores("table", name)])
+        for name in ("rows.xlsx", "rows.csv.gz", "rows.csv.zst", "rows.csv.bz2", "rows.csv.xz")
     ],
     "manifest": [(f"{name}.yaml", [f"validate {name}.yaml", f"train {name}.yaml --dry-run"]) for name in MANIFESTS],
     "recipe": [(f"{name}.yaml", [f"merge {name}.yaml -o out/m"]) for name in RECIPES],

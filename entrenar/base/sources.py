@@ -4,13 +4,14 @@
 
 # %% auto #0
 __all__ = ['COMPRESSIONS', 'Sources', 'ending_of', 'named_format', 'format_of', 'listed', 'on_hub', 'is_pattern', 'local_files',
-           'names_files', 'frame_rows', 'record']
+           'present', 'names_files', 'frame_rows', 'record']
 
 # %% ../../nbs/00_base/15_sources.ipynb #4f7f3eea
 import glob
 import os
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeGuard
 
@@ -70,7 +71,7 @@ def local_files(name: PathLike, format: str | None = None) -> tuple[list[Path], 
     "The data files that a name stands for, in order, and the other files among them."
     if os.path.isfile(path := Path(name)):
         return [path], []
-    if not (os.path.isdir(path) or is_pattern(path)):
+    if not (os.path.isdir(path) or is_pattern(path)) or on_hub(name):
         raise InputError(f"{name}: there is no such file. Check the path.")
     found = _under(path)
     data = [file for file in found if (format or named_format(file)) and not _ABOUT.fullmatch(file.name)]
@@ -78,6 +79,15 @@ def local_files(name: PathLike, format: str | None = None) -> tuple[list[Path], 
     if not data:
         raise InputError(f"{name}: there are no data files there. Check the path, or set data.format.")
     return data, sorted(set(found) - set(data))
+
+
+def present(source: Sources, format: str | None = None) -> list[Path]:
+    "Those of a source's data files that are on this machine."
+    found = []
+    for name in listed(source):
+        with suppress(InputError):
+            found += local_files(name, format)[0]
+    return found
 
 # %% ../../nbs/00_base/15_sources.ipynb #855172dd
 def names_files(source: Any) -> TypeGuard[Sources]:

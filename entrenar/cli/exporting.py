@@ -7,46 +7,48 @@ __all__ = ['export']
 
 # %% ../../nbs/19_cli/01_exporting.ipynb #5b3af4b8
 import itertools
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from ..base.errors import InputError, near, printable, say
 from ..base.files import to_json
-from ..data.reading import read_rows
+from ..base.sources import Sources
+from .data import fields_of, rows_for, run_behind
+from ..data.reading import Rows
 from ..data.tokens import TokenDataset
 from ..export import export_adapter, export_model
 from ..formats.gguf_file import is_gguf
-from ..formats.runs import manifest_behind
-from ..manifest.reading import load_manifest
+from ..manifest.schema import Manifest
 from ..manifest.sections.inputs import Data
 from ..models import CausalLM, load_model
 
 # %% ../../nbs/19_cli/01_exporting.ipynb #f43325cc
-def _own_rows(data: Data) -> Path | None:
-    own = [Path(path) for path in (data.val, data.test, data.source, data.train) if path]
-    found = next(filter(Path.is_file, own), None)
-    for gone in itertools.takewhile(lambda path: path != found, own):
-        say(f"Warning: the run read {gone}, which is gone. To check on such rows, pass --data.")
-    return found
+def _own_rows(data: Data) -> Rows | None:
+    for source in filter(None, (data.val, data.test, data.source, data.train)):
+        with suppress(InputError):
+            if (rows := Rows(source, **data.reading())).files:
+                return rows
+        say(f"Warning: the run read {Rows(source)}, which is gone. To check on such rows, pass --data.")
+    return None
 
 
 def _rows_to_check_on(
-    model: Any, file: Path | None, *sources: str | None
-) -> tuple[Path | None, TokenDataset | None]:
+    model: Any, run: Manifest, data: Sources | None, flags: dict[str, Any]
+) -> tuple[Rows | None, TokenDataset | None]:
+    if data and not isinstance(model, CausalLM):
+        raise InputError("--data is for checking a text model. Remove it.")
+    if not data and (flag := next((name for name, value in flags.items() if value), None)):
+        raise InputError(f"--{flag} needs --data.")
     if not isinstance(model, CausalLM):
-        if file:
-            raise InputError("--data is for checking a text model. Remove it.")
         return None, None
-    data = load_manifest(manifest).data if (manifest := manifest_behind(*sources)) else Data()
-    if not (path := file or _own_rows(data)):
+    if not (rows := rows_for(run, data, **flags) if data else _own_rows(run.data)):
         return None, None
-    rows = read_rows(path, None if file else data.format)
-    length = min(data.max_length or 1024, model.max_length)
-    columns = data.model_dump(include={"input_column", "output_column"})
-    return path, TokenDataset(
-        itertools.islice(rows, 64), model.tokenizer, max_length=length, vocab_size=model.vocab_size, **columns
-    )
+    fields = fields_of(run)
+    fields["max_length"] = min(run.data.max_length or 1024, model.max_length)
+    first = itertools.islice(rows, flags.get("limit") or 64)
+    return rows, TokenDataset(first, model.tokenizer, vocab_size=model.vocab_size, **fields)
 
 
 def export(
@@ -54,16 +56,17 @@ def export(
     adapter: str | None,
     output: Path,
     type: str | None,
-    data: Path | None,
+    data: Sources | None,
     force: bool,
     as_json: bool,
     adapter_only: bool = False,
     every_tensor: bool = False,
+    **flags: Any,
 ) -> None:
     "Load a model, export it, print the report, and say how to run the result."
     model = load_model(source, adapter)
     write = export_adapter if adapter_only else export_model
-    path, rows = _rows_to_check_on(model, data, source, adapter)
+    path, rows = _rows_to_check_on(model, run_behind(source, adapter), data, flags)
     report = write(model, output, type, data=rows, force=force)
     report.checked_on = near(path) if path else report.checked_on
     print(to_json(asdict(report)) if as_json else printable(report.text(every_tensor)), flush=True)

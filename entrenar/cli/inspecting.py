@@ -11,6 +11,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ from ..base.files import read_json
 from ..base.sources import is_pattern, named_format
 from ..base.waiting import counted
 from ..data.cells import clean
-from ..data.reading import Row, Rows
+from ..data.features import warn_of_spellings, with_targets
+from ..data.reading import Row, Rows, find_name
 from ..data.tables import Table, guess_type
 from ..data.tokenizer import Tokenizer, load_tokenizer
 from ..data.vocabulary import from_gguf
@@ -145,6 +147,10 @@ def _data(source: Rows) -> dict[str, Any]:
         source,
     )
     found["rows"] = f"{len(sample) + sum(1 for _ in counted(rows, 'Reading further rows')):,}"
+    if (target := find_name("label", sample.columns)) and guess_type(sample.present[target]) == "categorical":
+        warn_of_spellings([sample], target, ())
+        with suppress(InputError):  # no row has a label
+            with_targets(sample, target, "classification")
     return found | {f"column {name}": _column(sample, name) for name in sample.columns}
 
 

@@ -17,7 +17,7 @@ from typing import Annotated, Any
 import typer
 
 from ..base.errors import InputError, brief, printable, say
-from .commands import Force, Json, app
+from .commands import Columns, Encoding, Force, Json, Limit, app, reading_flags
 
 # %% ../../nbs/19_cli/04_merging.ipynb #104f06e5
 def _numbers(text: str) -> list[float]:
@@ -72,9 +72,12 @@ def merge(
     rank: Annotated[int | None, typer.Option(min=1, help="Write a LoRA adapter of this rank.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="For the methods that drop changes at random.")] = 0,
     data: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="FILE", help="Print each model's loss on this file. May be repeated."),
+        list[str] | None,
+        typer.Option(metavar="FILE", help="Print each model's loss on these rows. May be repeated."),
     ] = None,
+    encoding: Encoding = None,
+    columns: Columns = None,
+    limit: Limit = None,
     search: Annotated[
         bool, typer.Option("--search", help="Choose the weights, or t, with the least loss.")
     ] = False,
@@ -87,17 +90,21 @@ def merge(
     """
     with _little_collecting():
         from entrenar.base.files import to_json
+        from entrenar.data.reading import Rows
         from entrenar.merge import merge_models
         from entrenar.merge.writing import loss_table
 
     if any(map(_is_recipe, models)) and len(models) > 1:
         raise InputError("Give one recipe, or only models. The recipe names its own.")
+    if any((flags := reading_flags(encoding, columns, limit)).values()) and not data:
+        raise InputError("--encoding, --columns and --limit need --data.")
     parameters: dict[str, Any] = {
         key: value for key, value in {"density": density, "t": t}.items() if value is not None
     }
     made = merge_models(
         models[0] if _is_recipe(models[0]) else models, output, method=method, base=base,
-        weights=None if weights is None else _numbers(weights), dtype=dtype, rank=rank, seed=seed, data=data or (),
+        weights=None if weights is None else _numbers(weights), dtype=dtype, rank=rank, seed=seed,
+        data=[Rows(each, **flags) for each in data or ()],
         search=search, force=force, **parameters,
     )  # fmt: skip
     lines = [loss_table(made.losses)] if made.losses else []

@@ -14,26 +14,21 @@ from typing import Any
 
 from ..base.errors import InputError
 from ..base.outputs import check_output, publishing
+from ..base.sources import COMPRESSIONS, Sources, named_format, present
+from .data import fields_of, rows_for, run_behind
 from ..data.cells import to_number
 from ..data.features import with_targets
-from ..data.reading import find_name, format_of, read_rows
-from ..data.tables import Table
+from ..data.reading import find_name
+from ..data.tables import read_table
 from ..data.tokens import TokenDataset
 from ..evaluation import evaluate
 from ..export.folder import inputs_of
-from ..formats.runs import manifest_behind, records_of
-from ..manifest.reading import load_manifest
+from ..formats.runs import records_of
 from ..manifest.rules import TASK_METRICS
 from ..models import Encoder, load_model
 from ..models.predictor import Predictor
 
 # %% ../../nbs/19_cli/00_scoring.ipynb #65886b38
-def _reading_of(*sources: str | None) -> dict[str, Any]:
-    path = manifest_behind(*sources)
-    keys = {"max_length", "input_column", "output_column"}
-    return load_manifest(path).data.model_dump(include=keys, exclude_none=True) if path else {}
-
-
 def _read_as(model: Predictor, reading: dict[str, Any]) -> None:
     if isinstance(model, Encoder):
         model.config["entrenar"] = model.config.get("entrenar", {}) | reading
@@ -42,24 +37,32 @@ def _read_as(model: Predictor, reading: dict[str, Any]) -> None:
 
 
 def score(
-    source: str, data: Path, adapter: str | None, format: str | None, device: str = "auto", **reading: Any
+    source: str,
+    data: Sources,
+    adapter: str | None,
+    flags: dict[str, Any],
+    device: str = "auto",
+    **reading: Any,
 ) -> dict[str, float]:
-    "A model's loss and metrics on a file."
+    "A model's loss and metrics on some files, which `flags` say how to read."
+    rows = rows_for(run := run_behind(source, adapter), data, **flags)
     model = load_model(source, adapter).to(device)
     reading = {name: value for name, value in reading.items() if value is not None}
     if isinstance(model, Predictor):
         _read_as(model, reading)
-        table = with_targets(Table(read_rows(data, format), data), model.features.target.name)
+        target = model.features.target
+        exact = None if run.data.exact_labels else target.vocabulary
+        table = with_targets(read_table(rows), target.name, model.features.task, exact)
         scores = evaluate(model, model.features.dataset([table]), TASK_METRICS[model.features.task])
         return {"rows" if name == "target_tokens" else name: value for name, value in scores.items()}
-    reading = {"max_length": min(1024, model.max_length)} | _reading_of(source, adapter) | reading
+    reading = {"max_length": min(1024, model.max_length)} | fields_of(run) | reading
     if reading["max_length"] > model.max_length or (
         "output_column" in reading and "input_column" not in reading
     ):
         raise InputError(
             f"--max-length may be at most {model.max_length} for this model, and --output-column needs --input-column."
         )
-    dataset = TokenDataset(data, model.tokenizer, vocab_size=model.vocab_size, format=format, **reading)
+    dataset = TokenDataset(rows, model.tokenizer, vocab_size=model.vocab_size, **reading)
     return evaluate(model, dataset, ["perplexity"])
 
 # %% ../../nbs/19_cli/00_scoring.ipynb #b27ce2ab
@@ -106,19 +109,23 @@ def _write_rows(path: Path, format: str, columns: list[str], rows: list[dict[str
 
 def write_predictions(
     source: str,
-    data: Path,
+    data: Sources,
     output: Path,
-    format: str | None,
+    flags: dict[str, Any],
     force: bool,
     adapter: str | None = None,
     input_column: str | None = None,
     device: str = "auto",
 ) -> int:
     "Copy a file's rows to `output` with a `prediction` column, and return how many there were."
-    check_output(output, force, inputs=[data, *records_of(source, adapter)])
-    if (written_as := format_of(output)) == "text":
+    check_output(output, force, inputs=[*present(data, flags.get("format")), *records_of(source, adapter)])
+    if (written_as := named_format(output)) in (
+        None,
+        "text",
+        "xlsx",
+    ) or output.suffix.lower() in COMPRESSIONS:
         raise InputError(
-            f"{output}: predictions need columns. End the name in .csv, .tsv, .jsonl, .json or .parquet."
+            f"{output}: predictions need columns, in a plain file. End the name in .csv, .tsv, .jsonl, .json or .parquet."
         )
     if not isinstance(model := load_model(source, adapter), Predictor):
         raise InputError(
@@ -126,12 +133,13 @@ def write_predictions(
         )
     check_output(output, force, inputs=inputs_of(model))
     _read_as(model, {"input_column": input_column} if input_column else {})
-    if find_name("prediction", (table := Table(read_rows(data, format), data)).columns):
-        raise InputError(f"{data} has a 'prediction' column already. Rename it.")
+    table = read_table(rows_for(run_behind(source, adapter), data, **flags))
+    if find_name("prediction", table.columns):
+        raise InputError(f"{table.name} has a 'prediction' column already. Rename it.")
     rows = [
         row.fields | {"prediction": prediction}
         for row, prediction in zip(table.rows, model.to(device).predict(table))
     ]
     with publishing(output, force) as partial:
-        _write_rows(partial, written_as, [*table.columns, "prediction"], rows)
+        _write_rows(partial, str(written_as), [*table.columns, "prediction"], rows)
     return len(rows)

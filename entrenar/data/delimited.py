@@ -77,7 +77,10 @@ def _is_padded(sample: list[str], separator: str, has_header: bool) -> bool:
 def _swallows_rows(cells: list[str], separator: str) -> int:
     if len(cells) < 2 or not any("\n" in cell for cell in cells):
         return 0
-    rows = [line.split(separator) for line in separator.join(cells).split("\n") if line]
+    text = separator.join(
+        re.sub(r"(?<=\d),(?=\d{3})", "", cell) for cell in cells
+    )  # less marks between thousands
+    rows = [line.split(separator) for line in text.split("\n") if line]
     whole = all(len(row) == len(cells) and all(cell[:1].strip() for cell in row) for row in rows)
     return len(rows) if whole and len(rows) > 1 else 0
 
@@ -118,7 +121,8 @@ def delimited_cells(
     above = rows[0][0] - 1 if rows else 0
     note_titles(name, _tried(sample[:above], separator))
     sample[:above] = ["\n"] * above
-    trim = trim or _is_padded(sample, separator, not columns)
+    if not trim and (trim := _is_padded(sample, separator, not columns)):
+        say(f"{name}: spaces after a separator are taken as padding. To keep a cell's own, put it in quotes.")
     parsed = _cells(itertools.chain(sample, lines), separator, skipinitialspace=trim, strict=True)
     for line, cells in _checked(parsed, separator, name):
         yield line, list(map(Cell, cells)) if separator == ";" else cells

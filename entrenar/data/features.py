@@ -10,7 +10,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -180,17 +180,25 @@ class Features(pydantic.BaseModel):
 _AS_WRITTEN = "To keep labels as they are written, set data.exact_labels: true."
 
 
+def _alike(labels: Iterable[str], key: Callable[[str], str], known: set[str]) -> str:
+    groups = dict[str, list[str]]()
+    for label in labels:
+        groups.setdefault(key(label), []).append(label)
+    new = [group for group in groups.values() if len(group) > 1 and not known >= set(group)]
+    return "; ".join(" and ".join(map(brief, group[:5])) for group in new[:20]) + "; ..." * (len(new) > 20)
+
+
 def warn_of_spellings(tables: Sequence[Table], target: str, classes: Collection[str]) -> None:
-    "Name the labels that are taken for one class, where the last table adds a spelling that is none of a model's `classes`."
-    spellings = dict[str, list[str]]()
-    for label in dict.fromkeys(_labels(tables, target)):
-        spellings.setdefault(_key(label), []).append(label)
+    "Name the labels that are nearly the same, where the last table adds one that is none of a model's `classes`."
+    labels = [label for label in dict.fromkeys(_labels(tables, target)) if to_number(label) is None]
     known = {*classes, *_labels(tables[:-1], target)}
-    groups = [s for s in spellings.values() if len(s) > 1 and to_number(s[0]) is None and not known >= set(s)]
-    joined = [" and ".join(map(brief, group)) for group in groups]
-    if joined:
-        listed = "; ".join(joined[:20]) + "; ..." * (len(joined) > 20)
-        say(f"Warning: in {brief(target)}, these are taken for one class: {listed}. {_AS_WRITTEN}")
+    if joined := _alike(labels, _key, known):
+        say(f"Warning: in {brief(target)}, these are taken for one class: {joined}. {_AS_WRITTEN}")
+    distinct = {_key(label): label for label in labels if clean(label)}.values()
+    if apart := _alike(distinct, lambda label: " ".join(_key(label).rstrip(".!,;:").split()), known):
+        say(
+            f"Warning: in {brief(target)}, these are different classes: {apart}. If they are one, spell them alike."
+        )
 
 
 def _ends_in_totals(table: Table) -> bool:
@@ -205,7 +213,7 @@ def _ends_in_totals(table: Table) -> bool:
     return table.cells(words[0]).count(cells[words[0]]) == 1
 
 
-def with_targets(table: Table, target: str, task: str = "", classes: Collection[str] | None = ()) -> Table:
+def with_targets(table: Table, target: str, task: str, classes: Collection[str] | None = ()) -> Table:
     "The rows with a target, less a spreadsheet's line of totals. None of `classes` marks a missing one; if they are None, no word does."
     rows = list(zip(table.rows, _labels([table], target)))
     if _ends_in_totals(table):

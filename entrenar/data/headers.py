@@ -38,8 +38,10 @@ def header_in(rows: Lines) -> int:
     fullest = min(width, max(filled.values(), default=0))
 
     def fits(at: int) -> bool:
-        over_index = 2 * filled[at] >= width == fullest and all(wide[at][width - filled[at] :])
-        return filled[at] >= min(fullest, max(2, 0.7 * fullest)) or (over_index and len(wide[at]) == width)
+        cells, count = wide[at], filled[at]
+        if len(cells) == width == fullest and (count > 1 or cells[-1]):
+            count += next((i for i, cell in enumerate(cells) if cell), 0)
+        return count >= min(fullest, max(2, 0.7 * fullest))
 
     return next(filter(fits, wide), 0)
 
@@ -116,6 +118,7 @@ def named_rows(
         return
     if columns and not is_header(sample[0][1], columns):
         names = _names(columns, "data.columns")
+        say(f"{place} {sample[0][0]} is read as a row, under the names {brief(names, 100)}.")
         mend = "Name each in data.columns or --columns"
     else:
         names = _header(sample, columns, f"{place} {sample[0][0]}")

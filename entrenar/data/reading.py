@@ -127,7 +127,8 @@ def _sheet_rows(file: Path, path: str, columns: Sequence[str]) -> Iterator[Row]:
     with file_span("read", file):
         rows = sheet_cells(file)
         sample = list(itertools.islice(rows, SAMPLE))
-    at = header_in(sample)
+    width = max((len(cells) for _, cells in sample), default=0)
+    at = header_in([(number, cells + [""] * (width - len(cells))) for number, cells in sample])
     at = 0 if columns and sample and not is_header(sample[at][1], columns) else at
     note_titles(path, sample[:at])
     for place, fields in named_rows(itertools.chain(sample[at:], rows), f"{path}, row", columns, ragged=True):

@@ -33,6 +33,7 @@ def _value(value: Any) -> Any:
 
 
 def _sheet(path: Path, stack: ExitStack, formulas: bool) -> Iterator[tuple[int, Any]]:
+    "Numbered rows: of values and formulas, or else of cells with their saved results."
     import openpyxl
 
     with warnings.catch_warnings(action="ignore"):  # about styles
@@ -43,7 +44,7 @@ def _sheet(path: Path, stack: ExitStack, formulas: bool) -> Iterator[tuple[int, 
     for sheet in book.worksheets:
         sheet.reset_dimensions()  # some writers state them wrongly
         rows = sheet.iter_rows(max_row=_LAST_ROW, values_only=True)
-        if sheet.sheet_state == "visible" and any(value is not None for row in rows for value in row):
+        if sheet.sheet_state == "visible" and any(row.count(None) < len(row) for row in rows):
             filled.append(sheet)
     if len(filled) > 1:
         names = brief([sheet.title for sheet in filled], 200)
@@ -51,22 +52,35 @@ def _sheet(path: Path, stack: ExitStack, formulas: bool) -> Iterator[tuple[int, 
             f"{path} has data on several sheets: {names}. Hide the others, or save one by itself."
         )
     for sheet in filled:
-        yield from enumerate(sheet.iter_rows(max_row=_LAST_ROW), 1)
+        yield from enumerate(sheet.iter_rows(max_row=_LAST_ROW, values_only=formulas), 1)
 
 # %% ../../nbs/08_data/15_workbooks.ipynb #fb2eeb0e
+def _result(cell: Any, place: str) -> Any:
+    if cell.value is None and cell.data_type == "n":
+        raise InputError(
+            f"{place}: a formula has no saved result. Open the workbook in a spreadsheet and save it."
+        )
+    return cell.value
+
+
+def _is_formula(value: Any) -> bool:
+    return value.startswith("=") if isinstance(value, str) else hasattr(value, "ref")
+
+
 def _results(path: Path, stack: ExitStack) -> Iterator[tuple[int, list[Any]]]:
     saved = _sheet(path, stack, formulas=False)
-    for number, cells in _sheet(path, stack, formulas=True):
-        if formulas := [i for i, cell in enumerate(cells) if cell.data_type == "f"]:
-            cells = next(row for at, row in saved if at == number)
-        if any(cells[i].value is None and cells[i].data_type == "n" for i in formulas):
-            mend = "Open the workbook in a spreadsheet and save it."
-            raise InputError(f"{path}, row {number}: a formula has no saved result. {mend}")
-        values = [_value(cell.value) for cell in cells]
-        if sum(len(value) for value in values if isinstance(value, str)) > LARGEST_ROW:
-            raise too_long(f"{path}, row {number}")
-        if any(str(value).strip() for value in values):
-            yield number, values
+    for number, row in _sheet(path, stack, formulas=True):
+        place, filled = (
+            f"{path}, row {number}",
+            {i: value for i, value in enumerate(row) if value is not None},
+        )
+        if formulas := [i for i, value in filled.items() if _is_formula(value)]:
+            cells = next(cells for at, cells in saved if at == number)
+            filled |= {i: _result(cells[i], place) for i in formulas}
+        if sum(len(str(value)) for value in filled.values()) > LARGEST_ROW:
+            raise too_long(place)
+        if any(str(_value(value)).strip() for value in filled.values()):
+            yield number, [_value(filled.get(i)) for i in range(max(filled) + 1)]
 
 
 def sheet_cells(path: Path) -> Iterator[tuple[int, list[Any]]]:

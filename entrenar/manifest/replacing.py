@@ -14,6 +14,7 @@ from pathlib import Path
 from ..base.errors import InputError
 from ..base.files import PathLike, read_json
 from ..base.outputs import lies_in
+from ..base.sources import present
 from ..formats.folders import files_of
 from ..formats.runs import holds_run, result_in
 from ..lora import peft
@@ -59,7 +60,8 @@ def _check_inputs_survive(m: Manifest, source: Source, replaced: Sequence[Path])
         for folder in map(Path, models[:])
         if (folder / peft.CONFIG).exists() and (base := peft.read_config(folder).base_model_name_or_path)
     ]
-    inputs = [*models, *(file for model in models for file in files_of(model)), *data_files(m).values()]
+    data = [file for source in data_files(m).values() for file in present(source, m.data.format)]
+    inputs = [*models, *(file for model in models for file in files_of(model)), *data]
     for given in [source, *inputs] if isinstance(source, PathLike) else inputs:
         if any(lies_in(given, path) for path in replaced):
             raise InputError(f"This run would replace {given}, which it reads. Choose another output.dir.")

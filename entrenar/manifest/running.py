@@ -39,6 +39,7 @@ from .quantizing import save_quantized
 from .ranks import open_job, settle_world_size, start_ranks, take_part, together
 from .replacing import check_folder
 from .resuming import check_resumable, start_of
+from .rows import with_rows_kept
 from .schema import Manifest
 from .subjects import TextSubject
 from ..models import Encoder, load_model
@@ -278,7 +279,7 @@ def _lead(
             sweep(folder)
             carry_on(tracer)
             tracer.saving = True
-            write_text(folder / "manifest.yaml", m.to_yaml(defaults=True))
+            write_text(folder / "manifest.yaml", with_rows_kept(m, folder).to_yaml(defaults=True))
             _carry_out(job, trainer, RunLog(folder, about | {"inputs": inputs}), callbacks)
         del trainer  # its memory goes to the export
         try:

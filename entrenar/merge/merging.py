@@ -17,6 +17,8 @@ import numpy as np
 
 from ..base.errors import InputError, brief, near, printable, say
 from ..base.files import PathLike
+from ..base.sources import present
+from ..data.reading import Rows
 from ..formats.hub import hub_id
 from .adapters import extracted, merged_adapter, over_zero
 from .methods import METHODS, Method, method_named
@@ -187,7 +189,7 @@ class Merged:
 
 
 def _judged(
-    job: _Job, recipe: Recipe, files: Sequence[PathLike], search: bool
+    job: _Job, recipe: Recipe, files: Sequence[Rows], search: bool
 ) -> tuple[Recipe, dict[str, float], list[dict[str, float]]]:
     "The recipe to use, the numbers chosen for it, and the losses of each input and of the result."
     first = job.runnable(job.inputs[0])
@@ -229,19 +231,21 @@ def _recipe(
 def merge_models(
     source: PathLike | Mapping[str, Any] | Sequence[PathLike], output: PathLike, *, method: str | None = None,
     base: PathLike | None = None, weights: Sequence[float] | None = None, dtype: str | None = None,
-    rank: int | None = None, seed: int = 0, data: PathLike | Sequence[PathLike] = (), search: bool = False,
+    rank: int | None = None, seed: int = 0, data: PathLike | Sequence[PathLike | Rows] = (), search: bool = False,
     force: bool = False, **parameters: Any,
 ) -> Merged:  # fmt: skip
     "Merge a list of models or adapters by `method`, or follow a recipe: a mergekit YAML file, or a dictionary."
     recipe, read = _recipe(
         source, {"method": method, "base": base, "weights": weights, "dtype": dtype}, parameters
     )
-    files = [data] if isinstance(data, PathLike) else list(dict.fromkeys(data))
+    given = {str(each): each for each in ([data] if isinstance(data, PathLike) else data)}
+    files = [each if isinstance(each, Rows) else Rows(each) for each in given.values()]
     if seed < 0 or (rank is not None and rank < 1):
         raise InputError("The seed must be at least 0, and the rank at least 1.")
     if search and searched_names(recipe) and not files:
         raise InputError("--search needs rows to measure the loss on. Add --data FILE.")
-    check_output(output, [*read, *files, *filter(os.path.exists, recipe.references())], force)
+    read_too = [file for rows in files for file in present(rows.source)]
+    check_output(output, [*read, *read_too, *filter(os.path.exists, recipe.references())], force)
     job = _Job(recipe, Path(read[0]).parent if read else Path(), rank, seed)
     folders = [folder for found in job.inputs for folder in found.folders]
     check_output(

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import InputError
-from ..base.files import PathLike
 from ..base.waiting import counted
+from ..data.reading import Rows
 from ..data.tokenizer import Tokenizer, load_tokenizer
 from ..data.tokens import TokenDataset
 from ..kernels import Array, Stored, encode
@@ -46,7 +46,7 @@ def rounded(adapter: Adapter, format: str | None) -> Adapter:
 class Judge:
     "Measures models on some held-out files."
 
-    def __init__(self, files: Sequence[PathLike], vocabulary: Vocabulary, model: Parent) -> None:
+    def __init__(self, files: Sequence[Rows], vocabulary: Vocabulary, model: Parent) -> None:
         from entrenar.models.loading import architecture_of
 
         try:

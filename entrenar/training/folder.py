@@ -73,6 +73,7 @@ _OURS = (
     "check.json",
     *_RECORDS,
     "manifest.yaml",
+    "*.from-python.jsonl",
 )
 
 
