@@ -31,31 +31,41 @@ class Piece(NamedTuple):
     place: int  # among its turn's pieces
 
 
-def _marked(turn: Turn, number: int, pieces: list[Piece], numbers: dict[Piece, int]) -> Message:
-    "A turn's message with its texts marked. Each is added to `pieces`, and numbered in `numbers`."
-    message = dict(turn.message)
-    answers = message["role"] == "assistant"
+class _Marker:
+    "Marks one turn's texts. Each becomes one of its `pieces`, and gets a number in `numbers`."
 
-    def mark(value: Any, kind: str, even_blank: bool = False) -> Any:
+    def __init__(self, turn: int | None, numbers: dict[Piece, int]) -> None:
+        self.turn, self.numbers, self.pieces = turn, numbers, list[Piece]()
+
+    def text(self, text: str, kind: str) -> str:
+        self.pieces.append(Piece(self.turn, kind, text, len(self.pieces)))
+        n, core = self.numbers.setdefault(self.pieces[-1], len(self.numbers)), text.strip()
+        start = len(text) - len(text.lstrip())
+        return f"{text[:start]}\ufdd0{n}a\ufdd1{core}\ufdd0{n}b\ufdd1{text[start + len(core) :]}"
+
+    def within(self, value: Any, kind: str) -> Any:
+        "Mark each text in a value that is not blank."
         if isinstance(value, dict):
-            return {key: mark(inner, kind) for key, inner in value.items()}
-        if not isinstance(value, str) or not (value.strip() or even_blank):
-            return [mark(inner, kind) for inner in value] if isinstance(value, list) else value
-        pieces.append(Piece(number if answers or turn.trained else None, kind, value, len(pieces)))
-        n, start = numbers.setdefault(pieces[-1], len(numbers)), len(value) - len(value.lstrip())
-        return f"{value[:start]}\ufdd0{n}a\ufdd1{value.strip()}\ufdd0{n}b\ufdd1{value[start + len(value.strip()) :]}"
+            return {key: self.within(inner, kind) for key, inner in value.items()}
+        if isinstance(value, list):
+            return [self.within(inner, kind) for inner in value]
+        return self.text(value, kind) if isinstance(value, str) and value.strip() else value
 
+# %% ../../nbs/08_data/22_answers.ipynb #83939712
+def _marked(given: Message, mark: _Marker) -> Message:
+    message = dict(given)
     if "reasoning_content" in message:
-        message["reasoning_content"] = mark(message["reasoning_content"], "reasoning")
-    *before, last = re.split("(</?think>)", message["content"]) if answers else [message["content"]]
-    message["content"] = mark(last, "text", answers and "tool_calls" not in message)
-    for text, tag in reversed(list(zip(before[::2], before[1::2]))):
-        message["content"] = (
-            mark(text, "reasoning" if tag == "</think>" else "text") + tag + message["content"]
-        )
+        message["reasoning_content"] = mark.within(message["reasoning_content"], "reasoning")
     if calls := message.get("tool_calls"):
-        message["tool_calls"] = [call | {"function": mark(call["function"], "tool calls")} for call in calls]
-    return message
+        message["tool_calls"] = [
+            call | {"function": mark.within(call["function"], "tool calls")} for call in calls
+        ]
+    if message["role"] != "assistant":
+        return message | {"content": mark.within(message["content"], "text")}
+    *before, last = re.split("(</?think>)", message["content"])
+    kinds = {"<think>": "text", "</think>": "reasoning"}
+    head = "".join(mark.within(text, kinds[tag]) + tag for text, tag in zip(before[::2], before[1::2]))
+    return message | {"content": head + (mark.within if calls else mark.text)(last, "text")}
 
 # %% ../../nbs/08_data/22_answers.ipynb #08898bd3
 class Place(NamedTuple):
@@ -96,10 +106,12 @@ class Chat:
         kwargs: Mapping[str, Any] | None = None,
     ) -> None:
         self.turns, self.template, self._tools, self._kwargs = turns, template, tools, kwargs or {}
-        self.pieces = [list[Piece]() for _ in turns]
         numbers, translate = dict[Piece, int](), dialect_of(template).translate
+        self._answers = [turn.trained or turn.message["role"] == "assistant" for turn in turns]
+        markers = [_Marker(n if answer else None, numbers) for n, answer in enumerate(self._answers)]
         self.messages = [translate(turn.message) for turn in turns]
-        self._marked = [translate(_marked(turn, n, self.pieces[n], numbers)) for n, turn in enumerate(turns)]
+        self._marked = [translate(_marked(turn.message, marker)) for turn, marker in zip(turns, markers)]
+        self.pieces = [marker.pieces for marker in markers]
         self._numbered = dict(enumerate(numbers))
 
     def text(self, count: int, prompt: bool = False) -> str:
@@ -108,10 +120,7 @@ class Chat:
 
     def trace(self, count: int, prompt: bool = False, context: bool = True) -> Trace:
         "The same, rendered with marks. Without `context`, only answers have them."
-        chosen = [
-            marked if context or turn.trained or turn.message["role"] == "assistant" else plain
-            for turn, marked, plain in zip(self.turns[:count], self._marked, self.messages)
-        ]
+        chosen = [self._marked[n] if context or self._answers[n] else self.messages[n] for n in range(count)]
         return _unmarked(self.template.render(chosen, prompt, self._tools, **self._kwargs), self._numbered)
 
     def missing(self, places: Iterable[Place], turns: range) -> Iterator[tuple[int, Piece]]:
@@ -141,8 +150,8 @@ def _stop(text: str, last: Place, before: int, template: ChatTemplate) -> int:
     "`before` is where the next piece starts."
     gap, closing, own = text[last.stop : before], template.closing.strip(), last.piece.text
     if last.piece.kind != "text":
-        ends = (gap.find(end) + len(end) for end in call_closings(template) if end in gap)
-        stop = last.stop + next(ends, len(gap.rstrip()))
+        stops = (gap.find(end) + len(end) for end in call_closings(template) if end in gap)
+        stop = last.stop + next(stops, len(gap.rstrip()))
         return stop if closing or not (found := template.marker.match(text, stop, before)) else found.end()
     if found := template.marker.match(gap):
         return last.stop + found.end()
@@ -210,31 +219,38 @@ def _left_out(chat: Chat, number: int, piece: Piece) -> InputError:
     )
 
 
+def _lost_reasoning(chat: Chat, places: list[Place], turns: range) -> Piece | None:
+    "Any of the last turn's reasoning that is not among `places`. A text or a call that is not is an error."
+    lost = list(chat.missing(places, turns))
+    for number, piece in lost:
+        if piece.kind != "reasoning":
+            raise _left_out(chat, number, piece)
+    return next((piece for number, piece in lost if number == turns[-1]), None)
+
+
+def _with_reasoning(chat: Chat, number: int, answer: str, lost: Piece) -> tuple[str, list[Span]]:
+    "Put an answer's reasoning back, if the prompt opens a block for it."
+    prompt = chat.text(number, True)
+    thought, tag, _ = (chat.messages[number]["content"] or "").rpartition("</think>")
+    if not (tag and prompt.rstrip().endswith("<think>")):
+        raise _left_out(chat, number, lost)
+    text = prompt + thought.lstrip().removeprefix("<think>").lstrip() + tag + answer
+    return text, [(len(prompt), len(text))]
+
+# %% ../../nbs/08_data/22_answers.ipynb #c04c0371
 def _as_prompted(chat: Chat, number: int, since: int) -> tuple[str, list[Span]]:
     "The text for one answer. Each turn from `since` on must be in it."
     prompt, whole = chat.trace(number, True), chat.trace(number + 1)
-    own = next((i for i, place in enumerate(whole.places) if place.piece.turn == number), len(whole.places))
-    joins = bool(own and prompt.places) and prompt.places[-1].piece == whole.places[own - 1].piece
-    thinks = prompt.text.rstrip().endswith("<think>") and "</think>" in (
-        chat.messages[number]["content"] or ""
-    )
-    places = prompt.places + whole.places[own:] if joins else whole.places
-    lost = list(chat.missing(places, range(since, number + 1)))
-    for turn, piece in lost:
-        if piece.kind != "reasoning" or (turn == number and not thinks):
-            raise _left_out(chat, turn, piece)
+    before = list(itertools.takewhile(lambda place: place.piece.turn != number, whole.places))
+    joins = bool(before and prompt.places) and prompt.places[-1].piece == before[-1].piece
+    joins = joins and (prompt.text, whole.text) == (chat.text(number, True), chat.text(number + 1))
+    places = prompt.places + whole.places[len(before) :] if joins else whole.places
+    lost = _lost_reasoning(chat, places, range(since, number + 1))
     text, found = _located(chat, number + 1, whole, number)
     spans = list(found)
-    if any(turn == number for turn, _ in lost):  # the prompt opens the block, and the template drops the rest
-        thought = chat.messages[number]["content"].rpartition("</think>")[0].lstrip().removeprefix("<think>")
-        answer = f"{thought.lstrip()}</think>{text[spans[0][0] : spans[-1][1]]}"
-        return (head := chat.text(number, True)) + answer, [(len(head), len(head + answer))]
-    if not joins or text != whole.text or prompt.text != chat.text(number, True):
-        joins = False
-        for turn, piece in chat.missing(whole.places, range(since, number)):
-            if piece.kind != "reasoning":
-                raise _left_out(chat, turn, piece)
-    head, cut = (prompt.places[-1].stop, whole.places[own - 1].stop) if joins else (0, 0)
+    if lost:
+        return _with_reasoning(chat, number, "".join(text[a:b] for a, b in spans), lost)
+    head, cut = (prompt.places[-1].stop, before[-1].stop) if joins else (0, 0)
     return prompt.text[:head] + text[cut:], [(a + head - cut, b + head - cut) for a, b in spans]
 
 # %% ../../nbs/08_data/22_answers.ipynb #d91209fc

@@ -68,7 +68,7 @@ _CALL = {
     "function": {"name": "probe", "arguments": {"key": "argument_1"}},
 }
 _QUESTION, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}
-_CALLING = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
+_CALLING: list[Message] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
 
 
 def _probe(template: ChatTemplate, dialect: Dialect, chat: Sequence[Message]) -> str:

@@ -60,7 +60,7 @@ def _given_ids(fields: Fields) -> list[Example]:
     positions, lengths = _numbers(fields, "position_ids", len(ids)), _numbers(fields, "seq_lengths")
     if lengths is not None and lengths.sum() != len(ids):
         raise InputError("'seq_lengths' must add up to the number of 'input_ids'.")
-    starts = (
+    starts: Any = (
         np.cumsum(lengths)
         if lengths is not None
         else []

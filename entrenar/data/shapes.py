@@ -66,7 +66,7 @@ def _without_closing(answer: str, template: ChatTemplate) -> str:
 
 # %% ../../nbs/08_data/23_shapes.ipynb #13745ec9
 def _earlier_turns(fields: Fields, first: Any) -> list[Any]:
-    turns = []
+    turns: list[Any] = []
     for entry in as_list(history, "history") if (history := fields.take("history")) else []:
         if not isinstance(entry, dict) and not (isinstance(entry, list | tuple) and len(entry) == 2):
             raise InputError(
