@@ -94,9 +94,10 @@ def test_the_template_named_tool_use_serves_rows_with_tools(tiny, tmp_path):
         assert prompt_of(source, tools=TOOLS) == json.dumps(TOOLS) + prompt_of(source)
 
 
-def test_a_run_and_its_commands_leave_ignored_fields_without_a_word(job, cli):
+def test_a_run_and_its_commands_leave_ignored_fields_without_a_word(job, cli, tiny):
     for name in "train.jsonl", "val.jsonl":
         write_rows(name, [chat("a", "b") | {"id": 1, "label": False}] * 4)
     said = cli("train", job, "--set", "data.ignore_columns=[id, label]").err
     said += cli("eval", "run", "--data", "val.jsonl").err + cli("export", "run", "-o", "folder").err
+    said += cli("eval", tiny, "--data", "val.jsonl", "--ignore-columns", "id, label").err
     assert "unused" not in said

@@ -207,6 +207,10 @@ def evaluate(
     ] = None,
     input_column: Annotated[str | None, typer.Option(help="The field that holds the prompt.")] = None,
     output_column: Annotated[str | None, typer.Option(help="The field that holds the answer.")] = None,
+    ignore_columns: Annotated[
+        str | None,
+        typer.Option(metavar="NAME,NAME...", help="Fields of a language model's rows to leave unused."),
+    ] = None,
     format: Format = None,
     encoding: Encoding = None,
     columns: Columns = None,
@@ -229,6 +233,7 @@ def evaluate(
             max_length=max_length,
             input_column=input_column,
             output_column=output_column,
+            ignore_columns=ignore_columns.split(",") if ignore_columns else None,
         ),
         as_json,
     )

@@ -30,6 +30,8 @@ from ..models.predictor import Predictor
 
 # %% ../../nbs/19_cli/00_scoring.ipynb #65886b38
 def _read_as(model: Predictor, reading: dict[str, Any]) -> None:
+    if "ignore_columns" in reading:
+        raise InputError("--ignore-columns is for language models. Remove it.")
     if isinstance(model, Encoder):
         model.config["entrenar"] = model.config.get("entrenar", {}) | reading
     elif reading:
