@@ -7,7 +7,10 @@ __version__ = "0.1.0"
 
 # Each name is imported on first use, so that `import entrenar` and the quick commands stay quick.
 _HOMES = {
-    "autograd": ["Tensor", "cat", "gradcheck", "manual_seed", "mixed_precision", "no_grad", "record", "stack", "where"],
+    "autograd": [
+        "Tensor", "arange", "cat", "cumsum", "gradcheck", "logsumexp", "manual_seed", "mixed_precision", "no_grad",
+        "ones", "randn", "record", "stack", "where", "zeros",
+    ],
     "base": ["InputError", "RunError"],
     "kernels": ["get_num_threads", "set_num_threads", "use_blas"],
     "manifest.running": ["train"],
@@ -21,7 +24,23 @@ _PACKAGES = (
 __all__ = sorted([*_PACKAGES.split(), *(name for names in _HOMES.values() for name in names)])
 
 if TYPE_CHECKING:
-    from .autograd import Tensor, cat, gradcheck, manual_seed, mixed_precision, no_grad, record, stack, where  # noqa: F401
+    from .autograd import (  # noqa: F401
+        Tensor,
+        arange,
+        cat,
+        cumsum,
+        gradcheck,
+        logsumexp,
+        manual_seed,
+        mixed_precision,
+        no_grad,
+        ones,
+        randn,
+        record,
+        stack,
+        where,
+        zeros,
+    )
     from .base import InputError, RunError  # noqa: F401
     from .kernels import get_num_threads, set_num_threads, use_blas  # noqa: F401
     from .manifest.running import train  # noqa: F401

@@ -18,6 +18,15 @@ def attend(F, q, k, v, **options):
     return F.scaled_dot_product_attention(q, k, v, **options)
 
 
+def assigned(L, F, x, y):
+    out = x + 1
+    out[0], out[2, 0] = y, 4.0
+    out[1:] += y * y
+    out[x > 1] = x[0, 0]
+    out *= 3
+    return out
+
+
 CASES = {
     "add": ("a1c bc", lambda L, F, x, y: 2 + x + y),
     "subtract": ("ab a1", lambda L, F, x, y: 1 - x - (-y)),
@@ -43,6 +52,16 @@ CASES = {
     "expand": ("a1", lambda L, F, x: x.expand(2, -1, 3).clone()),
     "cat and stack": ("ab ac", lambda L, F, x, y: L.stack([L.cat([x, y], 1), L.cat([y, x], -1)], 1)),
     "clamp": ("ab", lambda L, F, x: x.clamp(-0.3, 0.6)),
+    "clamp by tensors": ("abc c b1", lambda L, F, x, y, z: x.clamp(y, z) + x.clamp(min=z) * x.clamp(None, y)),
+    "cumsum": ("abc", lambda L, F, x: x.cumsum(1) * L.cumsum(x, -1)),
+    "logsumexp": ("abc", lambda L, F, x: x.logsumexp((0, 2), True) + L.logsumexp(100 * x, -1)[..., None]),
+    "assignment": ("3a 1a", assigned),
+    "logsigmoid": ("ab", lambda L, F, x: F.logsigmoid(5 * x)),
+    "softplus": ("ab", lambda L, F, x: F.softplus(x) + F.softplus(x, beta=3, threshold=2)),
+    "normalize": ("a3", lambda L, F, x: F.normalize(x) + F.normalize(x, 1.5, 0) * F.normalize(x, np.inf, -1)),
+    "cosine_similarity": ("a3b 3b", lambda L, F, x, y: F.cosine_similarity(x, y)),
+    "kl_div": ("a3 a3", lambda L, F, x, y: F.kl_div(x, y.softmax(1), reduction="batchmean")),
+    "kl_div of logs": ("ab b", lambda L, F, x, y: F.kl_div(x, y, reduction="none", log_target=True)),
     "log and sqrt": ("ab", lambda L, F, x: (x * x + 0.1).log() + (x.abs() + 0.1).sqrt()),
     **{
         name: ("ab", lambda L, F, x, name=name: getattr(x, name)())
@@ -77,6 +96,72 @@ CASES = {
     "bce": ("ab ab", lambda L, F, x, y: F.binary_cross_entropy(x.sigmoid(), y.sigmoid())),
     "bce with logits": ("ab ab", lambda L, F, x, y: F.binary_cross_entropy_with_logits(x, y.sigmoid())),
 }
+
+
+def tensor(L, values, requires_grad=False):
+    return getattr(L, "tensor", L.Tensor)(np.array(values, np.float32), requires_grad=requires_grad)
+
+
+def descent(L, F, x):
+    """Steps written by hand, through each way to reach a leaf's memory."""
+    weights, speeds = [tensor(L, [[1, 2], [3, 4]], True)], [L.zeros(2, 2)]
+    for _ in range(2):
+        (weights[0] ** 2).sum().backward()
+        with L.no_grad():
+            for p, v in zip(weights, speeds):
+                v *= 0.5
+                v += p.grad
+                p -= 0.1 * v
+                p /= 2
+                p **= 2
+                p[0] -= 1
+                p[1, p[1] > 1] = 3
+                for row in p.T:
+                    row *= 1.5
+                p.grad[0, 0].zero_()
+        p.data -= 0.01 * p.grad
+        p.data += 0.01 * p.grad.data
+        p.detach()[1].copy_(p[0].detach() + 1)
+    return x * weights[0].detach() + speeds[0]
+
+
+def running_total(L, F, x):
+    total, count = L.zeros(()), L.arange(1, 3)
+    for row in x:
+        hidden = 2 * row
+        hidden += 1
+        total += (hidden.sin() * count.float()).sum()
+        count += 1
+    return total
+
+
+ROWS = np.array([[0.0, 1.0, -1.0], [0.1, 0.1, 0.1], [30.0, -200.0, 17.5]])
+LONG = np.full((300_000, 2), [0.1, 1000.1])
+EDGES = {  # float32 values for `x`, and a function of it
+    "descent": ([[1, 2], [3, 4]], descent),
+    "running total": ([[1, 2], [3, 4]], running_total),
+    "std of equal values": (ROWS, lambda L, F, x: x.std(1) + x[1].std() + x.var(1, correction=0)),
+    "clamp on its bounds": (ROWS, lambda L, F, x: x.clamp(0, 1) + x.clamp(1, 0) + x.clamp(min=x[0])),
+    "whole numbers": (ROWS, lambda L, F, x: L.cat([x[(L.arange(-3, 3).clamp(min=-1).abs() - 1).relu(), 0], L.arange(2)])),
+    "long mean": (LONG, lambda L, F, x: x.mean(0) + x.T.sum(1) / 1e5),
+    "long var": (LONG * np.arange(300_000)[:, None] % 7, lambda L, F, x: x.var(0)),
+    "long cumsum": (LONG, lambda L, F, x: x.cumsum(0)[-1]),
+    "long broadcast": ([1, 2], lambda L, F, x: (x * tensor(L, LONG)).mean()),
+    "saturated sigmoid": (ROWS, lambda L, F, x: F.binary_cross_entropy(x.sigmoid(), L.zeros(3, 3))),
+    "softplus far out": (ROWS, lambda L, F, x: F.softplus(x) + F.logsigmoid(x)),
+    "logsumexp of masked scores": ([[-np.inf, 1, 2], [1e3, 1e3, -1e3]], lambda L, F, x: x.logsumexp(1)),
+    "a vector of zeros": ([[0, 0], [3, 4]], lambda L, F, x: F.normalize(x, eps=0.5) + F.normalize(x, 0.5, eps=0.5)),
+    "kl_div from a certain target": (ROWS, lambda L, F, x: F.kl_div(x, tensor(L, np.eye(3)), reduction="sum")),
+    "new tensors": (2.0, lambda L, F, x: x.sum(0) * L.ones((2, 1)) * L.arange(1, 0, -0.3) + L.randn(2, 4) * 0),
+}  # fmt: skip
+
+
+def edge(L, name):
+    """The value, and the gradient."""
+    values, function = EDGES[name]
+    out = function(L, L.nn.functional, x := tensor(L, values, True))
+    out.sum().backward()
+    return out.detach().numpy(), x.grad.numpy()
 
 
 def draw_inputs(shapes, seed):

@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import functools
 import inspect
+import re
 from types import SimpleNamespace
 
 import cupy as real
@@ -137,6 +138,8 @@ def _add_operators():
 
 
 def _operate(self, method, *other):
+    if re.fullmatch("__i(add|sub|mul|truediv|pow)__", method.__name__):  # these never defer
+        return method(self, getattr(other[0], "__cupy_get_ndarray__", lambda: other[0])())
     defers = other and getattr(other[0], "__array_priority__", 0) > self.__array_priority__
     return NotImplemented if defers else method(self, *other)
 

@@ -69,7 +69,9 @@ def linear(input: Any, weight: Tensor, bias: Tensor | None = None, update: LowRa
         dx = matmul(dy, storage_of(weight), bits=bits, plus=plus).reshape(shape) if wants_dx else None
         return dx, x and _outer(dy, rows(x()), bits), g, *rest
 
-    return record(y.reshape(*shape[:-1], y.shape[1]), (input, weight, bias, *(update or ())[:3]), rule)
+    low_rank = (update or ())[:3]
+    saved = x and input, weight if wants_dx else None, *low_rank
+    return record(y.reshape(*shape[:-1], y.shape[1]), (input, weight, bias, *low_rank), rule, saved=saved)
 
 
 class _Path:

@@ -13,7 +13,7 @@ import numpy as np
 
 from .tape import Recall, array_of
 from .tensor import Tensor
-from ..kernels import Array, Stored, beside, device_of, to_device
+from ..kernels import Array, Stored, beside, to_device
 
 # %% ../../nbs/02_gradients/02_parameter.ipynb #09c147b8
 # Set while building a model that is to be sharded, so that no process has to hold all of it as float32.
@@ -40,22 +40,17 @@ class Parameter(Tensor):
 
     @data.setter
     def data(self, value: Array) -> None:
-        self.storage = beside(array_of(value), self.storage)
-        if self._node is not None:
-            self._node.shape, self._node.dtype = self.shape, self.dtype
+        Tensor.data.__set__(self, beside(array_of(value), self.storage))  # type: ignore[attr-defined]
 
-    @property
-    def device(self) -> str:
-        return device_of(self.storage)
+    def _make_writable(self) -> bool:
+        if isinstance(self.storage, Stored):
+            self.storage = self.storage.decoded()
+        return True
 
     def move(self, device: str) -> None:
         "Put this very parameter, and its gradient, on a device. Stored bytes go as they are."
         self.storage = to_device(self.storage, device)
         self.grad = None if self.grad is None else self.grad.to(device)
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.storage.shape
 
     @property
     def dtype(self) -> np.dtype[Any]:

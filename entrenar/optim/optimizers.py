@@ -85,6 +85,7 @@ class Optimizer:
                     state = self.state.setdefault(parameter, {"step": 0})
                     state["step"] += 1
                     self.update(parameter.data, gradient.reshape(parameter.shape), state, group)
+                    parameter._changed()
 
     def update(self, weight: Array, gradient: Array, state: dict[str, Any], group: Group) -> None:
         "Change one `weight` in place. `state['step']` counts from 1."

@@ -7,7 +7,7 @@ from sklearn import metrics as sk
 
 import entrenar as en
 from entrenar import evaluation, kernels
-from operations import CASES
+from operations import CASES, EDGES, edge
 from trials import OPTIMIZERS, RECORD, STEERING, TRIALS, digest, operation, trajectory
 
 
@@ -16,6 +16,12 @@ from trials import OPTIMIZERS, RECORD, STEERING, TRIALS, digest, operation, traj
 def test_values_and_gradients(name, seed):
     for ours, theirs in zip(*(operation(library, name, seed) for library in (en, torch))):
         np.testing.assert_allclose(ours, theirs, rtol=1e-7, atol=1e-9, strict=True)
+
+
+@pytest.mark.parametrize("name", EDGES)
+def test_edge_cases_in_float32(name):
+    for ours, theirs in zip(edge(en, name), edge(torch, name)):
+        np.testing.assert_allclose(ours, theirs, rtol=3e-6, atol=1e-6, strict=True, equal_nan=False)
 
 
 def test_bfloat16_rounds_as_torch_does():

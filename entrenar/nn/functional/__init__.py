@@ -1,17 +1,21 @@
 """Layers and losses as plain functions."""
 
 from ...autograd.functions import (
+    cosine_similarity,
     dropout,
     embedding,
     gelu,
     layer_norm,
     log_softmax,
+    logsigmoid,
+    normalize,
     relu,
     rms_norm,
     scaled_dot_product_attention,
     sigmoid,
     silu,
     softmax,
+    softplus,
     tanh,
 )
 from ...autograd.fused import linear
@@ -20,6 +24,7 @@ from ...autograd.losses import (
     binary_cross_entropy_with_logits,
     cross_entropy,
     huber_loss,
+    kl_div,
     l1_loss,
     mse_loss,
 )
@@ -27,21 +32,26 @@ from ...autograd.losses import (
 __all__ = [
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
+    "cosine_similarity",
     "cross_entropy",
     "dropout",
     "embedding",
     "gelu",
     "huber_loss",
+    "kl_div",
     "l1_loss",
     "layer_norm",
     "linear",
     "log_softmax",
+    "logsigmoid",
     "mse_loss",
+    "normalize",
     "relu",
     "rms_norm",
     "scaled_dot_product_attention",
     "sigmoid",
     "silu",
     "softmax",
+    "softplus",
     "tanh",
 ]
