@@ -652,6 +652,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'entrenar.cli.merging._little_collecting': ( '19_cli/merging.html#_little_collecting',
                                                                                    'entrenar/cli/merging.py'),
                                       'entrenar.cli.merging._numbers': ('19_cli/merging.html#_numbers', 'entrenar/cli/merging.py'),
+                                      'entrenar.cli.merging._rows': ('19_cli/merging.html#_rows', 'entrenar/cli/merging.py'),
                                       'entrenar.cli.merging.merge': ('19_cli/merging.html#merge', 'entrenar/cli/merging.py')},
             'entrenar.cli.scoring': { 'entrenar.cli.scoring._cell': ('19_cli/scoring.html#_cell', 'entrenar/cli/scoring.py'),
                                       'entrenar.cli.scoring._read_as': ('19_cli/scoring.html#_read_as', 'entrenar/cli/scoring.py'),

@@ -227,7 +227,7 @@ READERS = {
             for name in ("rows.csv", "rows.jsonl", "rows.parquet")
         ],
     ],
-    "packed": [
+    "compressed": [
         (name, [f"inspect {name}", *_scores("table", name)])
         for name in ("rows.xlsx", "rows.csv.gz", "rows.csv.zst", "rows.csv.bz2", "rows.csv.xz")
     ],

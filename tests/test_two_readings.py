@@ -38,6 +38,8 @@ def test_text_keeps_its_spaces():
 
 
 def test_stray_quotes(capsys):
+    with pytest.raises(InputError, match="3 rows with stray quotes"):
+        cells('q\tb\ta\n"Hi\t\tx\nHo\t\ty\nHm\t\t9"\n', "rows.tsv")
     with pytest.raises(InputError, match="line 3: this is one row with a quote around 2 lines, or 2 rows"):
         cells('q\ta\nWho?\tMe\nSay\t"Well\nSize?\t9"\n', "rows.tsv")
     assert cells('q\ta\nCode\t"if x:\n\tpass"\n', "rows.tsv") == [["Code", "if x:\n\tpass"]]

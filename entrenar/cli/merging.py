@@ -38,6 +38,14 @@ def _little_collecting() -> Iterator[None]:
         gc.enable()
 
 
+def _rows(data: list[str], flags: dict[str, Any]) -> list[Any]:
+    from entrenar.data.reading import Rows
+
+    if any(flags.values()) and not data:
+        raise InputError("--encoding, --columns and --limit need --data.")
+    return [Rows(each, **flags) for each in data]
+
+
 def _is_recipe(source: str) -> bool:
     named = source.lower().endswith((".yml", ".yaml")) and not os.path.isdir(source)
     return named or (
@@ -90,21 +98,19 @@ def merge(
     """
     with _little_collecting():
         from entrenar.base.files import to_json
-        from entrenar.data.reading import Rows
         from entrenar.merge import merge_models
         from entrenar.merge.writing import loss_table
 
     if any(map(_is_recipe, models)) and len(models) > 1:
         raise InputError("Give one recipe, or only models. The recipe names its own.")
-    if any((flags := reading_flags(encoding, columns, limit)).values()) and not data:
-        raise InputError("--encoding, --columns and --limit need --data.")
+    rows = _rows(data or [], reading_flags(encoding, columns, limit))
     parameters: dict[str, Any] = {
         key: value for key, value in {"density": density, "t": t}.items() if value is not None
     }
     made = merge_models(
         models[0] if _is_recipe(models[0]) else models, output, method=method, base=base,
         weights=None if weights is None else _numbers(weights), dtype=dtype, rank=rank, seed=seed,
-        data=[Rows(each, **flags) for each in data or ()],
+        data=rows,
         search=search, force=force, **parameters,
     )  # fmt: skip
     lines = [loss_table(made.losses)] if made.losses else []

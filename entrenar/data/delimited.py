@@ -74,25 +74,27 @@ def _is_padded(sample: list[str], separator: str, has_header: bool) -> bool:
     )
 
 # %% ../../nbs/08_data/02_delimited.ipynb #e370b30f
-def _swallows_rows(cells: list[str], separator: str) -> int:
-    if len(cells) < 2 or not any("\n" in cell for cell in cells):
+def _swallows_rows(cells: list[str], separator: str, width: int) -> int:
+    if width < 2 or not any("\n" in cell for cell in cells):
         return 0
     text = separator.join(
         re.sub(r"(?<=\d),(?=\d{3})", "", cell) for cell in cells
     )  # less marks between thousands
     rows = [line.split(separator) for line in text.split("\n") if line]
-    whole = all(len(row) == len(cells) and all(cell[:1].strip() for cell in row) for row in rows)
+    prose = separator != "\t" and f"{separator} " in text
+    whole = not prose and all(len(row) == width and row[0].strip() for row in rows)
     return len(rows) if whole and len(rows) > 1 else 0
 
 
 def _checked(
     rows: Iterator[tuple[int, list[str]]], separator: str, name: str
 ) -> Iterator[tuple[int, list[str]]]:
-    line, warned = 1, False
+    line, width, warned = 1, 0, False
     mend = 'Where a quote is part of the text, put the cell in quotes and double that one: """To be".'
     try:
         for line, cells in rows:
-            if not warned and (count := _swallows_rows(cells, separator)):
+            width = width or len(cells)
+            if not warned and (count := _swallows_rows(cells, separator, width)):
                 doubt = f"{name}, line {line}: this is one row with a quote around {count} lines, or {count} rows with stray quotes."
                 if separator == "\t":
                     raise InputError(f"{doubt} {mend} Or save the rows as JSONL.")
