@@ -850,6 +850,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'entrenar/data/features.py'),
                                         'entrenar.data.features.Features.task': ( '08_data/features.html#features.task',
                                                                                   'entrenar/data/features.py'),
+                                        'entrenar.data.features.Features.warn_of_strangers': ( '08_data/features.html#features.warn_of_strangers',
+                                                                                               'entrenar/data/features.py'),
                                         'entrenar.data.features._alike': ('08_data/features.html#_alike', 'entrenar/data/features.py'),
                                         'entrenar.data.features._ends_in_totals': ( '08_data/features.html#_ends_in_totals',
                                                                                     'entrenar/data/features.py'),

@@ -142,3 +142,11 @@ def test_labels_as_written(cli, capsys):
     )
     assert features.labels([read_table(Rows("rows.csv", limit=3))]).tolist() == [2, 1, 0]
     assert json.loads(cli("eval", "run/model", "--data", "rows.csv", "--json").out)["rows"] == 5
+
+
+def test_predict_names_what_it_cannot_use(capsys):
+    model = train("town,label\nRome,a\nOslo,b\n")
+    capsys.readouterr()
+    model.predict([{"town": "ROME"}, {"town": "Oslo."}, {"town": ""}])
+    said = capsys.readouterr().err
+    assert "does not know ['Oslo.'] in 'town'" in said and "Row 3: every input is missing" in said

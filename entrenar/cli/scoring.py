@@ -55,6 +55,7 @@ def score(
         target = model.features.target
         exact = None if run.data.exact_labels else target.vocabulary
         table = with_targets(read_table(rows), target.name, model.features.task, exact)
+        model.features.warn_of_strangers(table)
         scores = evaluate(model, model.features.dataset([table]), TASK_METRICS[model.features.task])
         return {"rows" if name == "target_tokens" else name: value for name, value in scores.items()}
     reading = {"max_length": min(1024, model.max_length)} | fields_of(run) | reading

@@ -171,6 +171,19 @@ class Features(pydantic.BaseModel):
             )
         return labels
 
+    def warn_of_strangers(self, table: Table) -> None:
+        "Name what a prediction could not use: rows with no input, and values that have no flag."
+        empty = np.all([table.values(c.name, "text") == "" for c in self.inputs], axis=0)
+        if empty.any():
+            place, count = table.rows[empty.argmax()].place, int(empty.sum())
+            say(f"Warning: {place}{f' and {count - 1:,} more' * (count > 1)}: every input is missing.")
+        for column in (c for c in self.inputs if c.kind == "categorical"):
+            values = column.read([table])
+            if unseen := sorted(set(values[column.codes(values) < 0]) - {""}):
+                say(
+                    f"Warning: the model does not know {brief(unseen, 100)} in {brief(column.name)}, and goes by the other columns."
+                )
+
     def dataset(self, tables: Sequence[Table], labelled: bool = True) -> Any:
         "The inputs for every row, with its label or else with 0."
         inputs = self.encode(tables)

@@ -49,6 +49,7 @@ class Predictor(Network):
         "A class or a number for each row of some data files or a DataFrame, or for each dictionary."
         if not isinstance(rows, Table):
             rows = read_table(Rows(rows)) if names_files(rows) else Table(read_rows(rows), "The data")
+        self.features.warn_of_strangers(rows)
         classes = self.features.target.vocabulary
         found = dict[int, Any]()
         loader = Loader(self.features.dataset([rows], labelled=False), 256, shuffle=False)
