@@ -7,12 +7,14 @@ __all__ = ['file_type', 'tensor_format', 'metadata_of', 'write_gguf', 'write_ggu
 
 # %% ../../nbs/11_export/02_gguf.ipynb #f2d7580a
 import functools
+import re
 from pathlib import Path
 from typing import Any
 
 from ..base.errors import InputError, brief, say, suggest
-from ..base.types import FILE_TYPES, FLOAT_TYPES, MIXES
-from ..data.vocabulary import to_gguf
+from ..base.types import FILE_TYPES, FLOAT_TYPES, MIXES, unwritten_type
+from ..data.tokenizer import Tokenizer
+from ..data.vocabulary import switches, to_gguf
 from .conversion import Conversion
 from ..formats.gguf_file import save_gguf
 from ..formats.safetensors import Promise, promise
@@ -29,7 +31,8 @@ _ALSO = MIXES | {format: type for type, format in FLOAT_TYPES.items()}
 def file_type(type: str) -> str:
     "The usual name of a GGUF file's type."
     if (name := _ALSO.get(type.lower(), type.lower())) not in FILE_TYPES:
-        raise InputError(f"A GGUF file cannot have the type {brief(type)}. {suggest(name, FILE_TYPES)}")
+        mend = unwritten_type(name) or suggest(name, FILE_TYPES)
+        raise InputError(f"A GGUF file cannot have the type {brief(type)}. {mend}")
     return name
 
 
@@ -61,12 +64,28 @@ def metadata_of(model: Any) -> dict[str, Any]:
     return settings | to_gguf(model.tokenizer, model.vocab_size)
 
 
+def _inert(title: str) -> str:
+    "llama.cpp strips the spaces around special tokens if a model's name holds one of these words."
+    return re.sub(r"(?i)(?<=phi)-?(?=3)|(?<=modern)-(?=bert)", "_", title)
+
+
+def _note_plain_text(tokenizer: Tokenizer) -> None:
+    plain = switches(tokenizer)[1]
+    start = tokenizer.backend.encode("a").tokens[0] * plain.get("add_bos_token", False)
+    if start := start + " " * plain.get("add_space_prefix", False):
+        say(
+            f"llama.cpp cannot tokenize both chats and plain text as this model does, so the file is set up for chats. "
+            f"Begin a plain prompt with {brief(start)}."
+        )
+
+
 def write_gguf(conversion: Conversion, type: str, path: Path, title: str) -> None:
     "Write a model with its adapter folded in."
     model: Any = conversion.model
     family = family_of(model)
     settings = model.settings
     metadata = metadata_of(model)
+    _note_plain_text(model.tokenizer)
     names = {name: family.tensor_name(name) for name in conversion.sources}
     head = "output.weight" if "output.weight" in names.values() else "token_embd.weight"
 
@@ -79,7 +98,7 @@ def write_gguf(conversion: Conversion, type: str, path: Path, title: str) -> Non
             type, theirs, conversion.shapes[name], settings.num_hidden_layers, theirs == head
         )
         tensors[theirs] = Promise(format, conversion.shapes[name], functools.partial(make, name, format))
-    about = {"type": "model", "name": title, "file_type": FILE_TYPES[type], "quantization_version": 2}
+    about = {"type": "model", "name": _inert(title), "file_type": FILE_TYPES[type], "quantization_version": 2}
     save_gguf(path, {f"general.{key}": value for key, value in about.items()} | metadata, tensors)
 
 # %% ../../nbs/11_export/02_gguf.ipynb #6bb07e15

@@ -111,8 +111,13 @@ def family_of(model: Any) -> Family:
 SLOWDOWNS = "rope_freqs.weight"
 _ROPE_KEYS = {
     "freq_base": "rope_theta", "scaling.type": "rope_type", "scaling.factor": "factor",
-    "scaling.original_context_length": "original_max_position_embeddings",
+    "scaling.original_context_length": "original_max_position_embeddings", "scaling.attn_factor": "attention_factor",
+    "scaling.yarn_beta_fast": "beta_fast", "scaling.yarn_beta_slow": "beta_slow",
 }  # fmt: skip
+
+
+def _extra_gain(rope: Rope) -> float:
+    return rope.gain / rope.model_copy(update={"attention_factor": None}).gain
 
 
 def _rope_to_gguf(rope: Rope, head_size: int, limit: int) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -121,10 +126,9 @@ def _rope_to_gguf(rope: Rope, head_size: int, limit: int) -> tuple[dict[str, Any
         plain = Rope(rope_theta=rope.rope_theta).frequencies(head_size, limit)
         return keys, {SLOWDOWNS: plain / rope.frequencies(head_size, limit)}
     if rope.rope_type == "yarn":
-        for name in rope.model_dump(
-            include={"beta_fast", "beta_slow", "attention_factor", "truncate"}, exclude_defaults=True
-        ):
-            raise InputError(f"YaRN's {name} cannot be written to GGUF. Export a folder instead.")
+        for name in rope.model_dump(include={"beta_fast", "beta_slow", "truncate"}, exclude_defaults=True):
+            raise InputError(f"llama.cpp would not follow this model's YaRN {name}. Export a folder instead.")
+        keys |= {"scaling.attn_factor": _extra_gain(rope)} if rope.attention_factor else {}
         keys["scaling.original_context_length"] = rope.original_max_position_embeddings or limit
     if rope.rope_type in ("linear", "yarn"):
         keys |= {"scaling.type": rope.rope_type, "scaling.factor": rope.factor}
@@ -156,6 +160,10 @@ def _rope_from_gguf(keys: Mapping[str, Any], slowdowns: Stored | None) -> dict[s
         raise ValueError(f"rope.{key}")
     settings = {ours: keys[key] for key, ours in _ROPE_KEYS.items() if key in keys}
     kind = settings.get("rope_type", "linear" if settings.get("factor") else "none")
+    if kind == "yarn" and "attention_factor" in settings:
+        settings["attention_factor"] *= Rope(rope_type="yarn", factor=settings.get("factor", 1)).gain
+    elif settings.pop("attention_factor", 1) != 1:
+        raise ValueError("rope.scaling.attn_factor without YaRN")
     if kind != "none":
         if slowdowns is not None:
             raise ValueError(f"{SLOWDOWNS} with rope.scaling")
@@ -173,6 +181,8 @@ def _misfits(architecture: str, c: Any) -> dict[str, Any]:
         "biases": architecture != "llama" and (c.mlp_bias or (c.attention_bias and architecture != "qwen2")),
         "RoPE scaling": (architecture != "llama" and c.rope_parameters.rope_type == "llama3")
         or (gemma and c.local_rope.rope_type != "default"),
+        "YaRN attention_factor": gemma
+        and not math.isclose(_extra_gain(c.rope_parameters), 1),  # it would reach every layer
         "layer_types": gemma and any(bool(c.window(i)) != c.slides(i) for i in layers),
     }
 

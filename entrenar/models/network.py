@@ -44,13 +44,22 @@ def head_loss(head: Any, hidden: Tensor, score: fused.Score, places: Array) -> T
     )
 
 # %% ../../nbs/09_models/02_network.ipynb #2c6babbf
+def _quantized_elsewhere(settings: Any) -> str:
+    method = settings.get("quant_method") if isinstance(settings, dict) else None
+    return (
+        f"its quantization_config says that the weights were packed by {brief(method) if method else 'another tool'}, and entrenar "
+        "has no decoder for those. Use the 16-bit model that it was made from (its card names that as base_model), or a GGUF file of it. "
+        "To save memory, set lora.quantize_base, or run `entrenar quantize`."
+    )
+
+
 class Settings(pydantic.BaseModel):
     "The fields of `config.json` that matter."
 
-    quantization_config: None = None
-
     @classmethod
     def read(cls, config: dict[str, Any], place: object) -> Self:
+        if config.get("quantization_config") is not None:
+            raise InputError(f"{place}: {_quantized_elsewhere(config['quantization_config'])}")
         self = parse_settings(cls, cls.prepare(config), place)
         inner = [pair for _, part in self if isinstance(part, pydantic.BaseModel) for pair in part]
         for name, value in [*self, *inner]:

@@ -66,11 +66,14 @@ class Rope(pydantic.BaseModel, extra="forbid"):
         slowed = self._slowed(plain, self.original_max_position_embeddings or limit)
         return (plain * (1 - slowed + slowed / self.factor)).astype(np.float32)
 
+    @property
+    def gain(self) -> float:
+        "What queries and keys are each multiplied by."
+        usual = 1 + 0.1 * math.log(max(1, self.factor))
+        return (self.attention_factor or usual) if self.rope_type == "yarn" else 1.0
+
     def angles(self, positions: Array, head_size: int, limit: int) -> tuple[Array, Array]:
         "The cosines and sines [T, D / 2] for tokens at these positions."
         frequencies = self.frequencies(head_size, limit, positions.max(initial=0) + 1)
         turned = positions.astype(np.float32)[:, None] * frequencies
-        gain = 1.0
-        if self.rope_type == "yarn":
-            gain = self.attention_factor or 1 + 0.1 * math.log(max(1, self.factor))
-        return gain * np.cos(turned), gain * np.sin(turned)
+        return self.gain * np.cos(turned), self.gain * np.sin(turned)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from ..base.errors import InputError, brief, suggest
-from ..base.types import BLOCK_TYPES, FLOAT_TYPES, OWN_TYPES
+from ..base.types import BLOCK_TYPES, FLOAT_TYPES, OWN_TYPES, unwritten_type
 from ..kernels import BYTES_PER_VALUE, Array, Stored, encode
 from ..kernels.affine import Affine
 from ..kernels.blocks import Blocks, distance
@@ -28,9 +28,8 @@ def format_named(type: str) -> str:
     name = type.lower()
     format = FLOAT_TYPES.get(name, name + "_g32" * bool(re.fullmatch("u?int[248]", name)))
     if format not in BYTES_PER_VALUE and (not packing_of(format) or format.endswith("_scaled")):
-        raise InputError(
-            f"There is no type {brief(type)}. {suggest(name, [*FLOAT_TYPES, *BLOCK_TYPES, *OWN_TYPES])}"
-        )
+        known = [*FLOAT_TYPES, *BLOCK_TYPES, *OWN_TYPES]
+        raise InputError(unwritten_type(name) or f"There is no type {brief(type)}. {suggest(name, known)}")
     return format
 
 # %% ../../nbs/05_quant/01_arrays.ipynb #0a785baa

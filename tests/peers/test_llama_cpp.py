@@ -69,6 +69,8 @@ def test_llama_cpp_runs_each_type(tmp_path, type):
         {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": False},
         {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
         {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 100}},
+        {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "attention_factor": 1.0}},
+        {"rope_scaling": {"rope_type": "yarn", "factor": 3.0, "attention_factor": 1.5}},
         {"rope_scaling": {"rope_type": "llama3", "factor": 8.0, "original_max_position_embeddings": 64}},
     ],
 )
