@@ -26,7 +26,7 @@ mutants: .venv/.with-dev ## Plant a seeded sample of faults in a copy of the pac
 fuzz: .venv/.with-dev ## Run the commands on thousands of damaged files, under a cap on memory and time
 	$(BIN)/python tests/fuzzing.py $(ARGS)
 
-test-peers: .venv-peers/.with-peers .tools/llama ## Compare with PyTorch, transformers, PEFT, bitsandbytes, llama.cpp and scikit-learn
+test-peers: .venv-peers/.with-peers .tools/llama .tools/ollama ## Compare with PyTorch, transformers, PEFT, bitsandbytes, llama.cpp, Ollama and scikit-learn
 	$(PEERS)/pytest -q tests/peers
 
 test-hosts: .venv/.with-dev ## Train across two hosts made of network namespaces. It needs Linux and root

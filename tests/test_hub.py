@@ -5,12 +5,12 @@ import shutil
 
 import numpy as np
 import pytest
-from hub_stand_in import serving
 from huggingface_hub import constants, hf_hub_download, snapshot_download
 
 import entrenar as en
 from entrenar.base.errors import InputError
 from entrenar.formats.hub import _warn_of
+from hub_stand_in import serving
 from support import CHATML, assert_close, disturb, tiny_model
 
 IDS = [[5, 9, 200, 31]]
@@ -146,3 +146,47 @@ def test_an_adapter_beside_a_config_alone_or_its_merged_copy_goes_on_the_base_it
     hub.push("org/both", tmp_path / "lora")
     assert_close(en.load_model("org/both")(IDS), tuned(IDS))
     assert not np.allclose(en.load_model("org/base")(IDS), tuned(IDS), atol=1e-3)
+
+
+def test_an_adapter_beside_its_base_trains_further(tuned, tiny, job, cli):
+    shutil.copytree(tiny, "lora", dirs_exist_ok=True)
+    start = "train", job, "--set", "model.source=lora", "--set", "optimizer.lr=1e-12"
+    assert "goes in both keys" in cli(*start, status=2).err
+    cli(*start, "--set", "lora.init_from=lora")
+    assert_close(en.load_model("run")(IDS), tuned(IDS))
+
+
+@pytest.fixture
+def bare(tuned, tmp_path):
+    """An adapter's folder with none of the tokenizer's files."""
+    return shutil.copytree("lora", tmp_path / "bare", ignore=shutil.ignore_patterns("tok*", "chat*", "gen*"))
+
+
+def test_an_adapters_templates_are_taken_without_its_tokenizer(hub, bare):
+    assert en.load_model(bare).tokenizer.template.source == CHATML
+    (bare / "additional_chat_templates").mkdir()
+    (bare / "additional_chat_templates/tool_use.jinja").write_text("tools" + CHATML)
+    (bare / "chat_template.jinja").write_text("mine" + CHATML)
+    hub.push("org/bare", bare)
+    en.export.export_model(en.load_model("org/bare"), "exported")
+    for tokenizer in en.load_model(bare).tokenizer, en.load_model("exported").tokenizer:
+        assert (tokenizer.template.source, tokenizer.tool_template.source) == (
+            "mine" + CHATML,
+            "tools" + CHATML,
+        )
+
+
+def test_an_adapters_tokenizer_config_adds_tokens_to_the_bases(bare):
+    base = en.load_model("org/base").tokenizer
+    config = {"eos_token": "<done>", "chat_template": CHATML.replace("<|im_end|>", "<done>")}
+    added = {"content": "<done>", "special": True, "normalized": False, "lstrip": False}
+    (bare / "tokenizer_config.json").write_text(
+        json.dumps(config | {"added_tokens_decoder": {len(base): added}})
+    )
+    en.export.export_model(model := en.load_model(bare), "exported")
+    for tokenizer in model.tokenizer, en.load_model("exported").tokenizer:
+        assert tokenizer.eos_id == len(base) and len(base) in tokenizer.encode_prompt("red")
+        assert tokenizer.stop_ids == [*base.stop_ids, len(base)]
+    (bare / "tokenizer_config.json").write_text(json.dumps(config | {"added_tokens_decoder": {7: added}}))
+    with pytest.raises(InputError, match="another vocabulary"):
+        en.load_model(bare)

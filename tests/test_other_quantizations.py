@@ -29,3 +29,8 @@ def test_a_checkpoint_that_another_tool_packed(method, tiny, tmp_path, cli):
     config.write_text(json.dumps(json.loads(config.read_text()) | packed))
     said = cli("generate", tmp_path / "m", "cat", status=2).err
     assert method in said and "16-bit model" in said and "lora.quantize_base" in said
+
+
+@pytest.mark.parametrize("key", ["output.gguf", "lora.quant_type"])
+def test_the_same_type_in_a_manifest(key, job, cli):
+    assert "llama-quantize" in cli("train", job, "--set", f"{key}=Q2_K", status=2).err

@@ -82,9 +82,9 @@ def remove(path: Path) -> None:
 
 
 def write_text(path: PathLike, text: str) -> None:
-    "Write UTF-8 text atomically."
+    "Write UTF-8 text atomically, with its line ends as they are on every system."
     with atomic(path) as partial:
-        partial.write_text(text, encoding="utf-8")
+        partial.write_text(text, encoding="utf-8", newline="")
 
 # %% ../../nbs/00_base/01_files.ipynb #3912e2e2
 def to_json(value: Any, indent: int | None = None) -> str:

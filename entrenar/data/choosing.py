@@ -14,6 +14,7 @@ from ..base.errors import InputError, brief, say
 from ..base.files import read_json, read_text
 from .chat import STAND_IN, with_defaults
 from .tokenizer import TEMPLATE_FILES, Tokenizer, find_template
+from .vocabulary import templates_in
 from ..formats.gguf_file import Gguf, is_gguf
 from ..formats.hub import locate
 from ..formats.runs import result_in
@@ -22,7 +23,7 @@ from ..formats.runs import result_in
 def _templates_at(source: str) -> list[Any]:
     "The usual template and the one for tools, from a Jinja file or a model."
     if is_gguf(source):
-        return [Gguf(source).metadata.get(f"tokenizer.chat_template{name}") for name in ("", ".tool_use")]
+        return templates_in(Gguf(source).metadata)
     if Path(source).is_file() or Path(source).suffix.lower() in (".jinja", ".jinja2", ".j2"):
         return [read_text(source, limit=1_000_000), None]
     config = (folder := locate(result_in(source))) / "tokenizer_config.json"

@@ -22,6 +22,7 @@ from ..base.waiting import Wait
 from ..data.batches import TokenBatch
 from ..data.tokenizer import Tokenizer
 from ..data.tokens import TokenDataset
+from ..data.vocabulary import sample_chat
 from .conversion import Conversion, base_of, merged, plain_tensors
 from ..kernels import Array, Stored
 from ..lora.adapt import lora_layers
@@ -123,14 +124,22 @@ def _broke(stage: str, why: str) -> RunError:
 def _check_tokenizer(ours: Tokenizer, theirs: Tokenizer | None) -> None:
     if theirs is None or theirs.encode(TEXT) != ours.encode(TEXT):
         raise _broke("tokenizer", "the file's tokenizer gives other ids")
-    if getattr(ours.template, "source", None) != getattr(theirs.template, "source", None):
-        raise _broke("tokenizer", "the file has another chat template")
+    for pair in (ours.template, theirs.template), (ours.tool_template, theirs.tool_template):
+        if len({getattr(template, "source", None) for template in pair}) > 1:
+            raise _broke("tokenizer", "the file has another chat template")
     if lost := set(ours.stop_ids) - set(theirs.stop_ids):
         say(
             f"Warning: the file has no room for the stop token {brief(ours.decode([min(lost)]))}. The Modelfile lists it."
         )
-    if ours.template and ours.encode_prompt("Hi") != theirs.encode_prompt("Hi"):
-        say("Warning: llama.cpp will tokenize this model's prompts differently just after special tokens.")
+    for text, where in (
+        (sample_chat(ours), "next to special tokens"),
+        ("ﬁ² Ａ", "that its tokenizer normalizes"),
+    ):
+        if (
+            len({tuple(each.backend.encode(text, add_special_tokens=False).ids) for each in (ours, theirs)})
+            > 1
+        ):
+            say(f"Warning: llama.cpp will give other ids than training did for text {where}.")
 
 
 def check_bytes(conversion: Conversion, reloaded: nn.Module) -> None:

@@ -71,8 +71,9 @@ def _format(name: str, kind: int) -> str:
     from gguf import GGMLQuantizationType
 
     raise InputError(
-        f"tensor {brief(name)} has type {GGMLQuantizationType(kind).name}, which is not supported. "
-        "Use a Q4, Q5, Q6_K, Q8_0 or 16-bit copy of the model"
+        f"tensor {brief(name)} has type {GGMLQuantizationType(kind).name}, which is not supported: entrenar has no decoder "
+        "for it. Use a Q4_K_M, Q5_K_M, Q6_K, Q8_0 or 16-bit copy of the model, or widen this one "
+        "with `llama-quantize --allow-requantize IN.gguf OUT.gguf q8_0`"
     )
 
 

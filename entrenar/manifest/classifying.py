@@ -19,8 +19,8 @@ from ..formats.hub import locate_adapter
 from ..formats.runs import result_in
 from ..kernels import Array
 from .schema import Manifest
-from .subjects import TableSubject, refuse_misfits, settle_length
-from ..models import Encoder, load_model
+from .subjects import TableSubject, refuse_misfits, settle_length, starting_model
+from ..models import Encoder
 
 # %% ../../nbs/18_manifest/10_classifying.ipynb #72999351
 def text_and_target(
@@ -74,7 +74,7 @@ class EncoderSubject(TableSubject):
 
     def build(self, rows: Array) -> tuple[Any, Any]:
         "A fresh model with a head for the target, and every row as tokens."
-        model = load_model(str(self.m.model.source))
+        model = starting_model(self.m)
         target = fit_target(
             self.tables, rows, self.target, str(self.m.model.task), bool(self.m.data.exact_labels)
         )

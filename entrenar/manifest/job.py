@@ -43,7 +43,7 @@ from .quantizing import prepare
 from .reading import anchored, data_files, load_manifest, missing_files
 from .rules import cpu_only_keys
 from .schema import Manifest
-from .subjects import TableSubject, TextSubject
+from .subjects import TableSubject, TextSubject, starting_model
 from ..models import Encoder, TableModel, load_model
 from ..training import Alert, Callback, EarlyStopping, Trainer, Validation
 from ..training.sharing import SharedTrainer
@@ -63,10 +63,11 @@ def settle(source: Source, overrides: Sequence[str] = ()) -> Manifest:
 # %% ../../nbs/18_manifest/13_job.ipynb #4310ced7
 def open_subject(m: Manifest, started: datetime.datetime) -> TextSubject | TableSubject:
     "The subject that an anchored manifest describes."
-    base = load_model(m.model.source) if m.model.source else None
+    base = starting_model(m) if m.model.source else None
     if base is not None and lora_layers(base):
         raise InputError(
-            f"model.source: {m.model.source} is an adapter. Put its base model here and it in lora.init_from, or export it first."
+            f"model.source: {m.model.source} is an adapter. Put its base model here and it in lora.init_from, or export it first. "
+            "A folder that holds both goes in both keys."
         )
     if isinstance(base, Encoder):
         return EncoderSubject(m, base)

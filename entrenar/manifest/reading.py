@@ -18,6 +18,7 @@ import pydantic
 from ..base.errors import InputError, brief, suggest
 from ..base.files import PathLike, read_text
 from ..base.sources import listed, local_files, on_hub
+from ..base.types import unwritten_type
 from ..base.yaml_text import LARGEST_FILE, Document, Key
 from .fields import Section, section_in
 from .rows import with_files
@@ -91,7 +92,8 @@ def _explain(error: Any) -> str:
         return "is missing. Add it."
     if error["type"] == "literal_error" and "loss_scale" not in error["loc"]:
         choices = re.findall("'(.*?)'", error["msg"])
-        return f"{brief(error['input'])} is not supported. {suggest(str(error['input']), choices)}"
+        other = "q4_0" in choices and unwritten_type(str(error["input"]))
+        return f"{brief(error['input'])} is not supported. {other or suggest(str(error['input']), choices)}"
     wanted = (
         "should hold keys, indented under it"
         if error["type"] in ("model_type", "dict_type")
