@@ -13,13 +13,13 @@ import openpyxl
 import pandas
 import pyarrow
 import pytest
-from hub_stand_in import serving
 
 import entrenar as en
 from entrenar import InputError
 from entrenar.data import TokenDataset, compressed
 from entrenar.data.delimited import LARGEST_ROW
 from entrenar.data.reading import read_rows
+from hub_stand_in import serving
 from support import WORDS, tiny_tokenizer, write_rows
 
 ROWS = [{"prompt": f"the {a}", "completion": f"{b} runs"} for a, b in zip(WORDS[:8], WORDS[3:])]

@@ -56,7 +56,7 @@ _SCHEMA = {
 _TOOL = {"type": "function", "function": {"name": _mark("name"), "description": "?", "parameters": _SCHEMA}}
 _ARGUMENTS = {"key": ["a", 1], "other": True}
 _CALL = {"type": "function", "function": {"name": _mark("name"), "arguments": _ARGUMENTS}}
-_TURNS = {
+_TURNS: dict[str, dict[str, Any]] = {
     "S": {"role": "system", "content": _mark("system")},
     "Q": {"role": "user", "content": _mark("question")},
     "A": {"role": "assistant", "content": _mark("answer")},

@@ -155,7 +155,7 @@ def adapter_parameters(model: nn.Module) -> dict[str, Parameter]:
         if not name.startswith("base_layer.")
     }
     for path in brought_tables(model):
-        layer = model.get_submodule(path.removesuffix(".base_layer"))
+        layer: Any = model.get_submodule(path.removesuffix(".base_layer"))
         found[f"{PREFIX}{path}.weight"] = [layer.weight, *getattr(layer, "_unmerged", [])][-1]
     return found
 
@@ -236,7 +236,9 @@ def _table_shapes(model: Any, tensors: Safetensors, tables: dict[str, str]) -> d
     by_token = [
         path for path in shapes if shapes[path][0] == size and not re.search("wpe|position|_type", path)
     ]
-    rows = {(tensors[tables[path]].shape or [0])[0] if path in tables else size for path in by_token}
+    rows: set[Any] = {
+        (tensors[tables[path]].shape or [0])[0] if path in tables else size for path in by_token
+    }
     if len(rows) > 1 or 0 in rows:
         raise InputError(
             f"{tensors.path} is for another size of vocabulary than this model's {size:,}, and does not hold both "
@@ -312,9 +314,10 @@ def _follows_embedding(model: nn.Module, config: AdapterConfig, tensors: Safeten
     ):
         return None
     for path in _tied_to(model, HEAD)[1:]:
-        both = [tensors.get(f"{PREFIX}{each}.weight") for each in (path, HEAD)]
-        if _picks(config.modules_to_save or [], path) and both[0] is not None:
-            return path if np.array_equal(*map(values_of, both)) else None
+        names = [f"{PREFIX}{each}.weight" for each in (path, HEAD)]
+        if _picks(config.modules_to_save or [], path) and names[0] in tensors:
+            table, head = (values_of(tensors[name]) for name in names)
+            return path if np.array_equal(table, head) else None
     return None
 
 

@@ -161,7 +161,7 @@ def _rope_from_gguf(keys: Mapping[str, Any], slowdowns: Stored | None) -> dict[s
     settings = {ours: keys[key] for key, ours in _ROPE_KEYS.items() if key in keys}
     kind = settings.get("rope_type", "linear" if settings.get("factor") else "none")
     if kind == "yarn" and "attention_factor" in settings:
-        settings["attention_factor"] *= Rope(rope_type="yarn", factor=settings.get("factor", 1)).gain
+        settings["attention_factor"] *= Rope.model_validate(settings | {"attention_factor": None}).gain
     elif settings.pop("attention_factor", 1) != 1:
         raise ValueError("rope.scaling.attn_factor without YaRN")
     if kind != "none":

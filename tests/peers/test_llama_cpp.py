@@ -132,3 +132,5 @@ def test_a_type_that_we_do_not_read_is_named(tmp_path):
     llama_cpp.run("quantize", tmp_path / "f32.gguf", tmp_path / "tiny.gguf", "q2_k")
     with pytest.raises(en.InputError, match=r"has type I?Q[234]_.*not supported"):
         en.load_model(tmp_path / "tiny.gguf")
+    llama_cpp.run("quantize", "--allow-requantize", tmp_path / "tiny.gguf", tmp_path / "wide.gguf", "q8_0")
+    agree(tmp_path / "wide.gguf", en.load_model(tmp_path / "wide.gguf"), 0.06)

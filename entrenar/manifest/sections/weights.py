@@ -51,7 +51,7 @@ class Lora(Switch):
     use_dora: bool = False
     "DoRA: also learn the length of each output's weights."
     init_from: Location | None = None
-    "A PEFT adapter's folder or Hub id, or a run, to start from. Its settings are used, and only `dropout` and the base's quantization may differ."
+    "An adapter's folder or Hub id, or a run, to start from. Its settings are used: only `dropout` and the base's quantization may differ."
     quantize_base: bool = False
     "QLoRA: hold the frozen linear layers quantized. A source that is quantized already is always used as it is."
     quant_type: Annotated[BaseType, Name] | None = None
