@@ -16,9 +16,10 @@ import numpy as np
 
 from .. import nn
 from ..autograd import Parameter
+from ..base.capacity import need_memory
 from ..base.waiting import Wait
 from ..formats.safetensors import Promise
-from ..kernels import Stored
+from ..kernels import BYTES_PER_VALUE, Stored
 from ..lora.adapt import lora_layers
 from ..lora.layer import LoraLayer
 from ..quant.arrays import convert
@@ -68,7 +69,7 @@ class Conversion:
         }
         self.records: list[dict] = []
         self.checksums: dict[str, int] = {}
-        self._along = np.zeros(2)
+        self._along, self._largest = np.zeros(2), 0.0
 
     @property
     def tuning_kept(self) -> float | None:
@@ -83,6 +84,15 @@ class Conversion:
         return {self.format_of(name) for name in self.sources if len(self.shapes[name]) == 2}
 
     def promise(self, name: str, format: str) -> Promise:
+        adapted, count = isinstance(self.sources[name], LoraLayer), math.prod(self.shapes[name])
+        held = (
+            4 * count
+            if adapted
+            else count * BYTES_PER_VALUE.get(format, 0.5) * (format != self.format_of(name))
+        )
+        if held > self._largest:
+            need_memory(held, f"Converting {name}", "Export on a machine with more.")
+            self._largest = held
         return Promise(format, self.shapes[name], functools.partial(self._make, name, format))
 
     def encoded(self, name: str, values: Stored, format: str) -> Stored:

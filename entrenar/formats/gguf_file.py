@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from ..base.capacity import need_disk
 from ..base.errors import InputError, brief
 from ..base.files import PathLike
 from ..base.spans import file_span
@@ -147,6 +148,7 @@ def save_gguf(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Pro
     "Write a file. `metadata` must hold `general.architecture`."
     import gguf
 
+    need_disk(sum(math.prod(layout(format, shape)) for format, shape, _ in tensors.values()), path)
     settings = dict(metadata)
     writer = gguf.GGUFWriter(path, settings.pop("general.architecture"))
     for key, value in settings.items():

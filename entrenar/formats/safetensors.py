@@ -19,6 +19,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from ..base.capacity import need_disk
 from ..base.errors import InputError, brief
 from ..base.files import PathLike, atomic, write_behind
 from ..base.spans import file_span
@@ -158,6 +159,7 @@ def save_safetensors(path: PathLike, tensors: Mapping[str, Array | Stored | Prom
         header[name] = {"dtype": codes[format], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
+    need_disk(end, path)
     with atomic(path) as partial, partial.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         write_behind(file, (data for name in order for data in _bytes(name, promises[name])))

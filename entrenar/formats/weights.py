@@ -9,6 +9,7 @@ __all__ = ['SINGLE', 'INDEX', 'weight_files', 'read_weights', 'write_weights']
 from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 
+from ..base.capacity import need_disk
 from ..base.errors import InputError, brief
 from ..base.files import read_json, write_json
 from .safetensors import Promise, Safetensors, byte_count, save_safetensors
@@ -50,6 +51,7 @@ def read_weights(folder: Path) -> dict[str, Array | Stored]:
 def write_weights(folder: Path, tensors: Mapping[str, Promise], shard_bytes: int = 4_000_000_000) -> None:
     "Write tensors as transformers would, in shards of at most `shard_bytes` where one file would be larger."
     sizes = {name: byte_count(tensor.format, tensor.shape) for name, tensor in tensors.items()}
+    need_disk(sum(sizes.values()), folder)
     shards: list[list[str]] = []
     room = -1
     for name, size in sizes.items():

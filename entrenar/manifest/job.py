@@ -43,6 +43,7 @@ from .quantizing import prepare
 from .reading import anchored, data_files, load_manifest, missing_files
 from .rules import cpu_only_keys
 from .schema import Manifest
+from .sizing import check_memory, check_new_model
 from .subjects import TableSubject, TextSubject, starting_model
 from ..models import Encoder, TableModel, load_model
 from ..training import Alert, Callback, EarlyStopping, Trainer, Validation
@@ -208,7 +209,11 @@ class Job:
     def _build(self, rows: Array, cache: bool) -> tuple[Any, Any, distill.Distiller | None]:
         "A fresh model, its dataset and any distiller. Cached teachers are gone before the model's weights are read."
         manual_seed(self.m.seed)
+        if self.m.model.architecture:
+            check_new_model(self.m, self.device != "cpu")
         model, dataset = self.subject.build(rows)
+        if not self.m.lora:
+            check_memory(self.m, model, self.device != "cpu")
         settings = self.m.distillation
         teachers = [
             self._teacher(t.source, getattr(t, "weight", 1.0), model, dataset, cache)

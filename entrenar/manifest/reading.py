@@ -17,6 +17,7 @@ import pydantic
 
 from ..base.errors import InputError, brief, suggest
 from ..base.files import PathLike, read_text
+from ..base.moving import relocated
 from ..base.sources import listed, local_files, on_hub
 from ..base.types import unwritten_type
 from ..base.yaml_text import LARGEST_FILE, Document, Key
@@ -161,7 +162,11 @@ def load_manifest(source: PathLike | Mapping[str, Any], overrides: Sequence[str]
     document = (
         Document("", "") if isinstance(source, Mapping) else Document(read_text(source, LARGEST_FILE), source)
     )
-    values = copy.deepcopy(with_files(source)) if isinstance(source, Mapping) else document.value
+    values = (
+        copy.deepcopy(with_files(source))
+        if isinstance(source, Mapping)
+        else relocated(document.value, source)
+    )
     if not isinstance(values, dict):
         raise InputError(
             f"{source} is not a manifest: it should have `model` and `data` sections. See `entrenar init`."

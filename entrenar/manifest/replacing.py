@@ -8,11 +8,11 @@ __all__ = ['check_folder']
 # %% ../../nbs/18_manifest/21_replacing.ipynb #b6c45595
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from pathlib import Path
 
 from ..base.errors import InputError
-from ..base.files import PathLike, read_json
+from ..base.files import PathLike
+from ..base.moving import has_been_run
 from ..base.outputs import lies_in
 from ..base.sources import present
 from ..formats.folders import files_of
@@ -24,17 +24,9 @@ from .schema import Manifest
 from ..training.folder import objection_to, outputs_in
 
 # %% ../../nbs/18_manifest/21_replacing.ipynb #644d68de
-def _has_been_run(folder: Path) -> bool:
-    with suppress(InputError):
-        return (folder / ".lock").exists() or {"format_version", "process"} <= read_json(
-            folder / "summary.json"
-        ).keys()
-    return False
-
-
 def _why_not_ours(path: Path, started: bool) -> str | None:
     "For one of the names that a run writes."
-    if not started and not (path.name == "manifest.yaml" and _has_been_run(path.parent)):
+    if not started and not (path.name == "manifest.yaml" and has_been_run(path.parent)):
         return "was not written by a run"
     try:
         then = load_manifest(path.with_name("manifest.yaml"))
@@ -72,7 +64,7 @@ def check_folder(m: Manifest, source: Source, resume: bool, force: bool) -> None
     if resume and force:
         raise InputError("--resume continues a run and --force starts it over. Pass one.")
     folder = Path(str(m.output.dir))
-    started, replaced = holds_run(folder) and _has_been_run(folder), outputs_in(folder)
+    started, replaced = holds_run(folder) and has_been_run(folder), outputs_in(folder)
     if resume and started:
         written = "manifest.yaml", "adapter" if m.lora else "model", m.quantize and "quantized"
         replaced = [path for path in replaced if path.name in written]

@@ -41,6 +41,7 @@ from .replacing import check_folder
 from .resuming import check_resumable, start_of
 from .rows import with_rows_kept
 from .schema import Manifest
+from .sizing import check_disk
 from .subjects import TextSubject
 from ..models import Encoder, load_model
 from ..monitor.report import write_report
@@ -259,6 +260,8 @@ def _lead(
         inputs = job.fingerprints | (
             {"model.source": model_fingerprint(trainer.model)} if m.model.source else {}
         )
+        if not (earlier and earlier.summary["status"] == "completed"):
+            check_disk(m, trainer.model, job.length(trainer.loader).get("max_steps"))
         if not early:
             stack.enter_context(locked(folder))
             check_folder(m, manifest, resume, force)

@@ -27,7 +27,7 @@ from .plan import check_counts, made_alike, planned_model
 from .recipes import Recipe, TokenizerSettings, idle_parameters, read_recipe
 from .search import Judge, rounded, search_values, searched_names, with_values
 from .vocabulary import Vocabulary, choose_template, realign, shared_vocabulary, tokenizer_in
-from .writing import card, check_output, loss_table, write
+from .writing import card, check_output, check_room, loss_table, write
 
 # %% ../../nbs/12_merge/10_merging.ipynb #8658a37a
 def _sources(
@@ -260,6 +260,7 @@ def merge_models(
         say(f"Warning: {sentence}")
     losses, chosen = {}, dict[str, float]()
     if files:
+        check_room(job.build(recipe)[0], output)
         recipe, chosen, found = _judged(job, recipe, files, search)
         losses = dict(zip([*(each.name for each in job.inputs), str(output)], found))
     result, kept = job.build(recipe)

@@ -6,6 +6,7 @@
 __all__ = ['SUBFOLDERS', 'locked', 'outputs_in', 'objection_to', 'discard', 'sweep', 'RunLog']
 
 # %% ../../nbs/17_training/07_folder.ipynb #31ffd3ba
+import errno
 import itertools
 import math
 import os
@@ -135,8 +136,9 @@ class RunLog(Callback):
                     trainer, "interrupted" if stopped else "failed", "signal" if stopped else str(error)
                 )
             if isinstance(error, OSError):
+                mend = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "Mend that"
                 raise RunError(
-                    f"Could not write to {self.folder}: {error.strerror}. Mend that, and pass --resume."
+                    f"Could not write to {self.folder}: {error.strerror}. {mend}, and pass --resume."
                 ) from error
             raise
 
