@@ -161,7 +161,7 @@ class Tokenizer:
             ):
                 shutil.copyfile(self.folder / name, folder / name)
         if self.template is not None:
-            write_templates(folder, self.template.source, self.tool_template and self.tool_template.source)
+            write_templates(folder, self.template.source, getattr(self.tool_template, "source", None))
         stops = {"eos_token_id": self.stop_ids, "_from_model_config": False}
         write_json(
             folder / "generation_config.json", _optional_json(folder / "generation_config.json") | stops
