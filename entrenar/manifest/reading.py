@@ -9,7 +9,7 @@ __all__ = ['load_manifest', 'data_files', 'anchored', 'missing_files']
 import copy
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,10 @@ from ..base.moving import relocated
 from ..base.sources import listed, local_files, on_hub
 from ..base.types import unwritten_type
 from ..base.yaml_text import LARGEST_FILE, Document, Key
-from .fields import Section, section_in
 from .rows import with_files
 from .rules import faults_between_keys
 from .schema import Manifest
+from .unknown_keys import main_key, unknown_key
 
 # %% ../../nbs/18_manifest/08_reading.ipynb #e9fb3218
 _LENGTHS = ("epochs", "max_steps", "duration")
@@ -54,39 +54,9 @@ def _override(values: dict[str, Any], setting: str, earlier: set[Key]) -> Key:
     return key
 
 # %% ../../nbs/18_manifest/08_reading.ipynb #580d7b52
-def _fields_at(key: Key) -> dict[str, Any]:
-    section: type[Section] | None = Manifest
-    for part in key:
-        if section and isinstance(part, str):
-            section = (
-                section_in(section.model_fields[part].annotation) if part in section.model_fields else None
-            )
-    return section.model_fields if section else {}
-
-
-def _all_keys(key: Key = ()) -> Iterator[Key]:
-    for name in _fields_at(key):
-        yield (*key, name)
-        yield from _all_keys((*key, name))
-
-
-def _unknown(key: Key) -> str:
-    name, siblings = str(key[-1]), list(_fields_at(key[:-1]))
-    name = {
-        "learning_rate": "lr",
-        "r": "rank",
-        "lora_alpha": "alpha",
-        "lora_dropout": "dropout",
-        "t_max": "T_max",
-    }.get(name, name)
-    if name not in siblings and len(homes := [other for other in _all_keys() if other[-1] == name]) == 1:
-        return f"is not a key here. Did you mean '{'.'.join(map(str, homes[0]))}'?"
-    return f"is not a key. {suggest(name, [name] if name in siblings else siblings)}"
-
-
 def _explain(error: Any) -> str:
     if error["type"] == "extra_forbidden":
-        return _unknown(error["loc"])
+        return unknown_key(error["loc"], error["input"])
     if error["loc"] == ("entrenar",):
         return f"this release reads format 1.0, not {brief(error['input'])}. Upgrade entrenar, or write 1.0."
     if error["type"] == "missing":
@@ -104,7 +74,7 @@ def _explain(error: Any) -> str:
     wanted = re.sub(
         r"^(Value error, )?(Input|List|Tuple|String) |, unable to .*| after validation.*", "", wanted
     )
-    return f"{brief(error['input'])} {wanted}."
+    return f"{brief(error['input'])} {wanted}.{main_key(error['loc'])}"
 
 # %% ../../nbs/18_manifest/08_reading.ipynb #40130379
 def _entry_on_the_way(values: Any, key: Key) -> tuple[dict[Any, Any], Any]:
@@ -144,7 +114,9 @@ def _check(values: dict[str, Any]) -> tuple[Manifest, dict[Key, str]]:
     for dotted, message in faults_between_keys(manifest):
         related = {dotted.split(".")[0], "data" if "validation rows" in message else ""}
         misspelt = any(
-            len(key) == 1 and f"'{name}'" in text for key, text in faults.items() for name in related
+            len(key) == 1 and re.search(f"'{name}['.]", text)
+            for key, text in faults.items()
+            for name in related
         )
         if not (message.startswith("needs") and (touched & related or misspelt)) and not (
             "belongs" in message and _renamed(dotted, faults)
