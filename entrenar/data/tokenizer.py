@@ -243,7 +243,9 @@ def adapters_tokenizer(folder: Path, base: Tokenizer | None) -> Tokenizer | None
         return base
     own = _configured(_with_added_tokens(base.backend, folder / "tokenizer_config.json"), folder, folder)
     special, writer = base.special | own.special, own if own.template else base
-    usual, for_tools = (template and template.source for template in (writer.template, writer.tool_template))
+    usual, for_tools = (
+        template.source if template else None for template in (writer.template, writer.tool_template)
+    )
     files = base.folder if (special, len(own)) == (base.special, len(base)) else None
     return Tokenizer(own.backend, special, usual, [*base.stop_ids, *own.stop_ids], files, for_tools)
 
