@@ -22,7 +22,11 @@ def project(job, tiny):
     shutil.copytree(tiny, "project/base")
     write_rows("project/train.jsonl", chats(10))
     write_rows("project/val.jsonl", chats(4, seed=1))
-    changes = {"model": {"source": "base"}, "output": {"dir": "runs/a"}, "training": {"checkpoint": {"save_every": 1}}}
+    changes = {
+        "model": {"source": "base"},
+        "output": {"dir": "runs/a"},
+        "training": {"checkpoint": {"save_every": 1}},
+    }
     Path("project/train.yaml").write_text(json.dumps(json.loads(job.read_text()) | changes))
     en.train("project/train.yaml")
     return Path("project")
@@ -95,7 +99,9 @@ def test_a_run_that_moves_alone_keeps_its_base(project):
 
 
 def test_the_first_releases_runs_can_be_moved(tmp_path, monkeypatch, cli):
-    monkeypatch.chdir(shutil.copytree(ROOT / "tests/stored/0.1", tmp_path / "moved"))  # its paths are under /FOLDER
+    monkeypatch.chdir(
+        shutil.copytree(ROOT / "tests/stored/0.1", tmp_path / "moved")
+    )  # its paths are under /FOLDER
     assert "val.jsonl" in cli("export", "chat/adapter", "-o", "out").out
     assert "Resuming" in cli("train", "chat/manifest.yaml", "--resume", "--set", "training.max_steps=4").err
 

@@ -49,7 +49,9 @@ def test_a_closed_terminal_leaves_a_checkpoint(job):
     arguments = command("train", job, "--set", "training.max_steps=100000")
     owning = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
     before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may be under nohup
-    with subprocess.Popen([sys.executable, "-c", owning, *arguments], stdin=theirs, env=os.environ | {"TERM": "xterm"}) as process:
+    with subprocess.Popen(
+        [sys.executable, "-c", owning, *arguments], stdin=theirs, env=os.environ | {"TERM": "xterm"}
+    ) as process:
         signal.signal(signal.SIGHUP, before)
         os.close(theirs)
         shown = b""

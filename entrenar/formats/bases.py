@@ -15,7 +15,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import pydantic
 
 from ..base.errors import InputError
@@ -38,7 +37,7 @@ def _digest(value: Any) -> str:
 @using(None)
 def stamp_of(base: str) -> str | None:
     "Something that changes whenever a local model's files are written to. It is None if there is no such model."
-    with suppress(OSError, InputError):
+    with suppress(OSError, ValueError):
         files = [Path(base)] if is_gguf(base) else [Path(base, "config.json"), *weight_files(Path(base))]
         return _digest([(s.st_size, s.st_mtime_ns, s.st_ctime_ns) for s in map(os.stat, files)])
     return None
@@ -51,7 +50,7 @@ def _hash(base: str, stamp: str | None) -> str:
     config = file.metadata if file else read_json(Path(base, "config.json"))
     tensors, sums = file.tensors if file else read_weights(Path(base)), {}
     for name, tensor in counted(tensors.items(), f"Checking the tensors of {base}"):
-        sums[name] = zlib.crc32(tensor.data if isinstance(tensor, Stored) else np.ascontiguousarray(tensor))
+        sums[name] = zlib.crc32((tensor.data if isinstance(tensor, Stored) else tensor.ravel()).data)
         if isinstance(tensor, Stored):
             tensor.let_go()
     return _digest([config, sums])
@@ -70,7 +69,7 @@ def is_local(base: str | None) -> bool:
 class _Note(pydantic.BaseModel):
     format_version: Literal[1]
     path: str
-    relative_path: str
+    relative_path: str = pydantic.Field(pattern=r"^[^\x00]*$")
     hash: str
     stamp: str
 

@@ -45,7 +45,9 @@ def _check_inputs_survive(m: Manifest, source: Source, replaced: Sequence[Path])
     teachers = [teacher.source for teacher in (m.distillation.faculty if m.distillation else [])]
     models = [
         result_in(each)
-        for each in filter(None, [m.model.source, m.data.tokenizer, m.lora and m.lora.init_from, *teachers])
+        for each in filter(
+            None, [m.model.source, m.data.tokenizer, m.lora.init_from if m.lora else None, *teachers]
+        )
     ]
     models += [
         base

@@ -119,10 +119,6 @@ def _cross_validate(
     return {"cross_validation": {"folds": len(folds), "metrics": spread}}
 
 # %% ../../nbs/18_manifest/17_running.ipynb #51481f95
-def _base_hash(model: Any) -> str | None:
-    return hash_of(model.source) if is_local(getattr(model, "source", None)) else None
-
-
 def _finished_already(run: Run, m: Manifest, fingerprints: Mapping[str, str], base_hash: str | None) -> bool:
     longer = check_resumable(run, m, fingerprints)
     if base_hash and (then := run.summary.get("base_hash")) and then != base_hash:
@@ -236,6 +232,18 @@ def _carry_out(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Call
         _close(m, trainer, log, results)
 
 
+def _about(job: Job, model: Any, started: datetime.datetime) -> dict[str, Any]:
+    "What a summary says before the first step."
+    m, source = job.m, getattr(model, "source", None)
+    return m.model_dump(include={"name", "version", "description"}) | {
+        "started": started.isoformat(timespec="seconds"),
+        "total_batch_size": job.batch_size,
+        "model": m.model.source or f"a new {m.model.architecture and m.model.architecture.type} model",
+        "task": m.model.task,
+        "base_hash": hash_of(source) if source and is_local(source) else None,
+    }
+
+
 def _lead(
     m: Manifest,
     manifest: Source,
@@ -260,20 +268,12 @@ def _lead(
         inputs = job.fingerprints | (
             {"model.source": model_fingerprint(trainer.model)} if m.model.source else {}
         )
-        if not (earlier and earlier.summary["status"] == "completed"):
+        if not earlier:  # a resumed run's old checkpoints may have been deleted to make room
             check_disk(m, trainer.model, job.length(trainer.loader).get("max_steps"))
         if not early:
             stack.enter_context(locked(folder))
             check_folder(m, manifest, resume, force)
-        about = m.model_dump(include={"name", "version", "description"}) | {
-            "started": started.isoformat(timespec="seconds")
-        }
-        about |= {
-            "total_batch_size": job.batch_size,
-            "model": m.model.source or f"a new {m.model.architecture and m.model.architecture.type} model",
-            "task": m.model.task,
-            "base_hash": _base_hash(trainer.model),
-        }
+        about = _about(job, trainer.model, started)
         if earlier and _finished_already(earlier, m, inputs, about["base_hash"]):
             say(f"{folder} has finished already.")
         else:
