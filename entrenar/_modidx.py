@@ -1149,6 +1149,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'entrenar/data/vocabulary.py'),
                                           'entrenar.data.vocabulary.sample_chat': ( '08_data/vocabulary.html#sample_chat',
                                                                                     'entrenar/data/vocabulary.py'),
+                                          'entrenar.data.vocabulary.start_token': ( '08_data/vocabulary.html#start_token',
+                                                                                    'entrenar/data/vocabulary.py'),
                                           'entrenar.data.vocabulary.switches': ( '08_data/vocabulary.html#switches',
                                                                                  'entrenar/data/vocabulary.py'),
                                           'entrenar.data.vocabulary.templates_in': ( '08_data/vocabulary.html#templates_in',

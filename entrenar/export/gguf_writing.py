@@ -14,7 +14,7 @@ from typing import Any
 from ..base.errors import InputError, brief, say, suggest
 from ..base.types import FILE_TYPES, FLOAT_TYPES, MIXES, unwritten_type
 from ..data.tokenizer import Tokenizer
-from ..data.vocabulary import switches, to_gguf
+from ..data.vocabulary import start_token, switches, to_gguf
 from .conversion import Conversion
 from ..formats.gguf_file import save_gguf
 from ..formats.safetensors import Promise, promise
@@ -71,7 +71,7 @@ def _inert(title: str) -> str:
 
 def _note_plain_text(tokenizer: Tokenizer) -> None:
     plain = switches(tokenizer)[1]
-    start = tokenizer.backend.encode("a").tokens[0] * plain.get("add_bos_token", False)
+    start = start_token(tokenizer) * plain.get("add_bos_token", False)
     if start := start + " " * plain.get("add_space_prefix", False):
         say(
             f"llama.cpp cannot tokenize both chats and plain text as this model does, so the file is set up for chats. "

@@ -12,7 +12,7 @@ from collections import defaultdict
 
 from ..base.errors import InputError, brief, say
 from ..data.tokenizer import Tokenizer
-from ..data.vocabulary import needs_first_space, switches
+from ..data.vocabulary import needs_first_space, start_token, switches
 from .outline import Outline, outline_of
 
 # %% ../../nbs/11_export/03_modelfile.ipynb #f9dfc2e8
@@ -114,7 +114,7 @@ _INSTEAD = "llama-server runs the file's own template."
 
 
 def _as_tokenized(outline: Outline, tokenizer: Tokenizer) -> Outline:
-    start = tokenizer.backend.encode("a").tokens[0] * switches(tokenizer)[0]["add_bos_token"]
+    start = start_token(tokenizer) * switches(tokenizer)[0]["add_bos_token"]
     space = " " * needs_first_space(tokenizer)
     firsts = {
         pair: space + text.removeprefix(start) for pair, text in outline.joints.items() if pair[0] == "start"
