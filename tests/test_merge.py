@@ -310,8 +310,8 @@ def test_the_losses_are_those_that_eval_gives(family, cli, arguments):
 )
 def test_search_beats_a_grid_and_writes_once(family, cli, monkeypatch, arguments, flag, rivals):
     write_rows("val.jsonl", chats(4))
-    written, write = [], writing.atomic
-    monkeypatch.setattr(writing, "atomic", lambda path: written.append(path) or write(path))
+    written, write = [], writing.outputs.publishing
+    monkeypatch.setattr(writing.outputs, "publishing", lambda *given: written.append(given) or write(*given))
     made = json.loads(
         cli("merge", *arguments.split(), "--data", "val.jsonl", "--search", "-o", "out", "--json").out
     )
