@@ -14,7 +14,7 @@ from targets import HERE
 import entrenar as en
 from entrenar.data.tokenizer import train_tokenizer
 from entrenar.formats.hub import locate
-from entrenar.formats.safetensors import promise
+from entrenar.formats.safetensors import lazy_tensor
 from entrenar.formats.weights import write_weights
 from entrenar.kernels import SIMD, Stored, matmul
 from entrenar.kernels import encode as encode_array
@@ -48,7 +48,9 @@ def generate_model(folder, config):
         def take(self, name, *shape):
             start, size = 2 * rng.integers(10**6), 2 * np.prod(shape)
             matrix = Stored.from_bytes(pool[start : start + size], "bfloat16", shape)
-            tensors[name] = promise(matrix if len(shape) == 2 else encode_array(np.ones(shape), "bfloat16"))
+            tensors[name] = lazy_tensor(
+                matrix if len(shape) == 2 else encode_array(np.ones(shape), "bfloat16")
+            )
             return en.nn.Parameter(matrix, requires_grad=False)
 
     en.models.Llama(config, Generated())

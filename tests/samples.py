@@ -12,7 +12,7 @@ import yaml
 
 import entrenar as en
 from entrenar.data.compressed import zstd
-from entrenar.formats.safetensors import promise
+from entrenar.formats.safetensors import lazy_tensor
 from entrenar.formats.weights import read_weights, write_weights
 from entrenar.models.loading import ARCHITECTURES
 from families import DECODERS, ENCODERS
@@ -101,7 +101,7 @@ def _models():
         usual = {"eos_token_id": 1, "pad_token_id": 0} | {"id2label": {"0": "a", "1": "b"}} | settings
         usual.pop("rope_parameters" if name == "gemma3_text" else "", None)
         config.write_text(json.dumps(usual | json.loads(config.read_text())))
-    tensors = {name: promise(tensor) for name, tensor in read_weights(Path("shards")).items()}
+    tensors = {name: lazy_tensor(tensor) for name, tensor in read_weights(Path("shards")).items()}
     write_weights(Path("shards"), tensors, 40_000)
     Path("shards/model.safetensors").unlink()
     en.export.export_model(en.load_model("llama"), "packed", "int4")

@@ -85,7 +85,11 @@ def command(*arguments):
 
 def python(code, *arguments, **env):
     """Run some code in a new process, which must succeed."""
-    variables = os.environ | {"PYTHONPATH": str(ROOT / "tests")} | {k: str(v) for k, v in env.items()}
+    variables = (
+        os.environ
+        | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "tests")])}
+        | {k: str(v) for k, v in env.items()}
+    )
     done = subprocess.run(
         [sys.executable, "-c", code, *map(str, arguments)],
         env=variables,

@@ -160,7 +160,7 @@ def test_fused_head_and_loss(tokens, vocabulary, monkeypatch):
     monkeypatch.setattr(fused, "LOGITS_AT_ONCE", 1)
     labels = np.random.default_rng(0).integers(vocabulary, size=tokens)
     assert_same_op(
-        lambda x, w: fused.linear_loss(x, w, fused.against(labels)),
+        lambda x, w: fused.linear_loss(x, w, fused.CrossEntropyScore(labels)),
         lambda x, w: F.cross_entropy(x @ w.T, labels, reduction="sum"),
         normal(4, (tokens, 21), (vocabulary, 21)),
     )
@@ -170,7 +170,7 @@ def test_fused_head_and_loss(tokens, vocabulary, monkeypatch):
 def test_the_head_can_go_backward_twice(trained):
     (x, w), labels, results = normal(4, (7, 21), (33, 21)), np.arange(7), []
     for loss in (
-        lambda x, w: fused.linear_loss(x, w, fused.against(labels)),
+        lambda x, w: fused.linear_loss(x, w, fused.CrossEntropyScore(labels)),
         lambda x, w: F.cross_entropy(x @ w.T, labels, reduction="sum"),
     ):
         inputs = Tensor(x, requires_grad=True), Tensor(w, requires_grad=trained)

@@ -11,7 +11,7 @@ from entrenar import kernels
 from entrenar.autograd.tape import setting
 from entrenar.kernels import Stored
 from entrenar.kernels.cuda import arrays, packed_attention
-from entrenar.kernels.packed_attention import ALL, Sight
+from entrenar.kernels.packed_attention import ALL, MaskOptions
 from support import assert_close
 
 SHARES = {"float32": 1e-5, "tf32": 3e-3, "float16": 3e-3, "bfloat16": 3e-2, "auto": 3e-2}
@@ -154,13 +154,13 @@ def test_products(gpu, format):
         agree(product, *inputs, share=SHARES[format], format=format.replace("tf32", "float32"))
 
 
-def both_ways(offsets, width, sight):
+def both_ways(offsets, width, mask_options):
     def attend(q, k, v, d_out):
-        out, log_sums = kernels.attention(q, k, v, offsets, width, sight)
+        out, log_sums = kernels.attention(q, k, v, offsets, width, mask_options)
         return (
             out,
             log_sums,
-            *kernels.attention_backward(d_out, q, k, v, out, log_sums, offsets, width, sight),
+            *kernels.attention_backward(d_out, q, k, v, out, log_sums, offsets, width, mask_options),
         )
 
     return attend
@@ -175,25 +175,29 @@ SIGHTS = {
 
 
 @pytest.mark.parametrize("sight", SIGHTS)
-def test_attention(size, sight, monkeypatch):
+def test_attention(size, mask_options, monkeypatch):
     monkeypatch.setattr(packed_attention, "QUERIES", 4 if size.small else 512)
     monkeypatch.setattr(gpus.in_simulator, "__defaults__", ((2, 2),))
     offsets, heads, width = (
         ([0, 5], (2, 1, 1), 2) if size.small else ([0, 1, 1, 531, 568, 800, 1100], (6, 2, 2), 10)
     )
     offsets, tokens = np.array(offsets), offsets[-1]
-    sight = Sight(**SIGHTS[sight], keys=np.random.default_rng(0).integers(-(2**63), 2**63, size=tokens))
+    mask_options = MaskOptions(
+        **SIGHTS[mask_options], keys=np.random.default_rng(0).integers(-(2**63), 2**63, size=tokens)
+    )
 
     inputs = [normal(tokens, count * width, seed=i) for i, count in enumerate([*heads, heads[0]])]
-    for format in ["float32"] if size.small or not sight.dropout else ["float32", "float16", "bfloat16"]:
-        agree(both_ways(offsets, width, sight), *inputs, share=2 * SHARES[format], format=format)
+    for format in (
+        ["float32"] if size.small or not mask_options.dropout else ["float32", "float16", "bfloat16"]
+    ):
+        agree(both_ways(offsets, width, mask_options), *inputs, share=2 * SHARES[format], format=format)
 
 
 @pytest.mark.parametrize("offsets, window", [([0, 0, 1], ALL), ([0, 2, 7], 9), ([0, 3, 533], ALL)])
 def test_attention_with_more_keys_than_queries(gpu, offsets, window):
     inputs = normal(offsets[-1], 24), normal(600, 8), normal(600, 8, seed=1), normal(offsets[-1], 24, seed=1)
     agree(
-        both_ways(np.array(offsets), 4, Sight(window, key_offsets=np.array([0, 11, 600]))),
+        both_ways(np.array(offsets), 4, MaskOptions(window, key_offsets=np.array([0, 11, 600]))),
         *inputs,
         share=2e-5,
     )

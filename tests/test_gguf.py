@@ -14,7 +14,7 @@ from entrenar.data.tokenizer import Tokenizer
 from entrenar.export import checking, gguf_writing
 from entrenar.export.modelfile import modelfile
 from entrenar.formats.gguf_file import Gguf, save_gguf
-from entrenar.formats.safetensors import promise
+from entrenar.formats.safetensors import lazy_tensor
 from entrenar.models import gguf_mapping
 from support import assert_close, tiny_model, tiny_tokenizer
 from wide import HARD_TEXT, TOKENIZERS, adapted, wide_model
@@ -246,7 +246,7 @@ def test_an_infinite_scale_is_refused_on_load(small, tmp_path):
     save_gguf(
         tmp_path / "bad.gguf",
         file.metadata,
-        {n: promise(t) for n, t in (file.tensors | {name: broken}).items()},
+        {n: lazy_tensor(t) for n, t in (file.tensors | {name: broken}).items()},
     )
     with pytest.raises(en.InputError, match=f"{name}.* not finite"):
         en.load_model(tmp_path / "bad.gguf")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import entrenar as en
-from entrenar.formats.safetensors import promise
+from entrenar.formats.safetensors import lazy_tensor
 from entrenar.formats.weights import read_weights, write_weights
 from entrenar.merge import merge_arrays, merge_models, methods
 from entrenar.merge.recipes import read_recipe
@@ -71,7 +71,9 @@ def test_arcee_fusion_takes_much_the_same_entries_from_a_sample(monkeypatch):
 def test_shards_do_not_count_as_open_files(family):
     for name in "ab":
         shutil.copytree(name, f"{name}-shards", ignore=shutil.ignore_patterns("*.safetensors"))
-        write_weights(Path(f"{name}-shards"), {n: promise(t) for n, t in read_weights(Path(name)).items()}, 1)
+        write_weights(
+            Path(f"{name}-shards"), {n: lazy_tensor(t) for n, t in read_weights(Path(name)).items()}, 1
+        )
     assert len(list(Path("a-shards").glob("*.safetensors"))) > 30
     python(
         "import resource, entrenar as en; resource.setrlimit(resource.RLIMIT_NOFILE, (24, 24));"

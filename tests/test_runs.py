@@ -107,8 +107,8 @@ def test_letting_go_frees_mapped_pages_and_keeps_the_values(tmp_path):
     for _ in range(2):
         assert weight.decoded().min() == 1
         before = psutil.Process().memory_info().rss
-        weight.let_go()
+        weight.release_pages()
         held.append(before - psutil.Process().memory_info().rss)
     assert min(held) > 12 << 20
-    (plain := kernels.Stored.of(VALUES.copy())).let_go()
+    (plain := kernels.Stored.of(VALUES.copy())).release_pages()
     assert np.array_equal(plain.decoded(), VALUES)

@@ -111,14 +111,14 @@ def test_a_frozen_head_in_slabs_is_the_plain_one(format, monkeypatch):
     x, labels = RNG.standard_normal((99, 64), np.float32), np.r_[0, 95, 96, 300, RNG.integers(301, size=95)]
     ours, theirs = (en.Tensor(x, requires_grad=True) for _ in range(2))
     losses = (
-        fused.linear_loss(ours, weight, fused.against(labels)),
+        fused.linear_loss(ours, weight, fused.CrossEntropyScore(labels)),
         nn.functional.cross_entropy(theirs @ weight.T, labels, reduction="sum"),
     )
     sum(losses).backward()
     assert losses[0].item() == pytest.approx(losses[1].item(), 1e-5)
     assert_close(ours.grad, theirs.grad)
     with pytest.raises(IndexError):
-        fused.linear_loss(ours, weight, fused.against(labels + 1))
+        fused.linear_loss(ours, weight, fused.CrossEntropyScore(labels + 1))
 
 
 @pytest.mark.parametrize("adapter", [None, {}, {"use_dora": True}], ids=["base", "lora", "dora"])

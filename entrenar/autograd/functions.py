@@ -21,7 +21,7 @@ from .random import next_keys
 from .tape import array_of
 from .tensor import Tensor, _floats, as_tensor, record, where
 from ..kernels import Array, Stored
-from ..kernels.replay import remade
+from ..kernels.replay import record_result
 
 # %% ../../nbs/02_gradients/06_functions.ipynb #c89da382
 def relu(input: Tensor) -> Tensor:
@@ -70,7 +70,7 @@ def gelu(input: Tensor, approximate: str = "none") -> Tensor:
 # %% ../../nbs/02_gradients/06_functions.ipynb #5f6eb6a0
 def logsigmoid(input: Tensor) -> Tensor:
     "The logarithm of `sigmoid`, which stays finite."
-    x = input.keep()
+    x = input.saved()
     return record(-np.logaddexp(0, -_floats(input)), (input,), lambda g: (g * rules.sigmoid(-x()),))
 
 
@@ -150,9 +150,9 @@ def embedding(input: Any, weight: Tensor, padding_idx: int | None = None) -> Ten
         return (gradient,)
 
     value = (
-        remade(table.take, ids).reshape(*ids.shape, shape[1])
+        record_result(table.take, ids).reshape(*ids.shape, shape[1])
         if isinstance(table, Stored)
-        else remade(table.__getitem__, ids)
+        else record_result(table.__getitem__, ids)
     )
     return record(value, (weight,), scatter, saved=())
 
@@ -163,7 +163,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
         raise ValueError(f"A dropout probability lies between 0 and 1, and {p} does not.")
     if not training or p == 0:
         return input
-    keys, kept = next_keys(len(input) if input.ndim else 1), input.keep()
+    keys, kept = next_keys(len(input) if input.ndim else 1), input.saved()
 
     def drop(array: Array) -> Array:
         return kernels.dropout(array, keys, p)

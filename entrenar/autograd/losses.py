@@ -14,7 +14,7 @@ import numpy as np
 from .. import kernels
 from .tape import array_of
 from .tensor import Tensor, as_tensor, record, where
-from ..kernels import Array, glance, to_host
+from ..kernels import Array, any_without_sync, to_host
 
 # %% ../../nbs/02_gradients/07_losses.ipynb #d6c1892c
 def _reduce(losses: Tensor, reduction: str, count: Any = None) -> Tensor:
@@ -132,7 +132,7 @@ def binary_cross_entropy_with_logits(input: Tensor, target: Any, *, reduction: s
 def binary_cross_entropy(input: Tensor, target: Any, *, reduction: str = "mean") -> Tensor:
     "The loss of probabilities against targets between 0 and 1. As in PyTorch, a logarithm stops at -100."
     p, y = input.data, _matching(target, input)
-    if glance((p < 0) | (p > 1)):
+    if any_without_sync((p < 0) | (p > 1)):
         raise ValueError(
             "Probabilities lie between 0 and 1. For logits, use binary_cross_entropy_with_logits."
         )

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from .tape import Recall, array_of
+from .tape import SavedTensor, array_of
 from .tensor import Tensor
-from ..kernels import Array, Stored, beside, to_device
+from ..kernels import Array, Stored, to_device, to_device_of
 
 # %% ../../nbs/02_gradients/03_parameter.ipynb #09c147b8
 # Set while building a model that is to be sharded, so that no process has to hold all of it as float32.
@@ -40,7 +40,7 @@ class Parameter(Tensor):
 
     @data.setter
     def data(self, value: Array) -> None:
-        Tensor.data.__set__(self, beside(array_of(value), self.storage))  # type: ignore[attr-defined]
+        Tensor.data.__set__(self, to_device_of(array_of(value), self.storage))  # type: ignore[attr-defined]
 
     def _make_writable(self) -> bool:
         if isinstance(self.storage, Stored):
@@ -66,7 +66,7 @@ class Parameter(Tensor):
             self.storage = self.storage.decoded()
         Tensor.requires_grad.__set__(self, wanted)  # type: ignore[attr-defined]
 
-    def keep(self) -> Recall:
+    def saved(self) -> SavedTensor:
         "A rule holds the parameter and not its array, so nothing decoded outlives its use."
         return lambda: self.data
 

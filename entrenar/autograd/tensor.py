@@ -18,14 +18,14 @@ import numpy as np
 from .. import kernels
 from . import rules
 from .rules import Dims, axes_of, product
-from .tape import Node, Recall, Recorded, Rule, array_of, is_grad_enabled
+from .tape import Node, Recorded, Rule, SavedTensor, array_of, is_grad_enabled
 from ..base.spans import active, lap_forward
-from ..kernels import Array, add, as_array, beside, device_of
-from ..kernels.replay import remade
+from ..kernels import Array, add, as_array, device_of, to_device_of
+from ..kernels.replay import record_result
 
 # %% ../../nbs/02_gradients/02_tensor.ipynb #8a49d020
 def record(
-    value: Any, inputs: Sequence["Tensor | None"], rule: Rule, recompute: Recall | None = None,
+    value: Any, inputs: Sequence["Tensor | None"], rule: Rule, recompute: SavedTensor | None = None,
     saved: Sequence["Tensor | None"] | None = None,
 ) -> "Tensor":  # fmt: skip
     """Wrap an operation's `value`. `rule` maps its gradient to a tuple with a gradient, or None, for each input.
@@ -100,9 +100,9 @@ def _factors(a: "Tensor", b: "Tensor") -> tuple["Tensor | None", "Tensor | None"
 
 
 def _multiply(a: "Tensor", b: "Tensor") -> "Tensor":
-    x, y = a.keep() if b.requires_grad else None, b.keep() if a.requires_grad else None
+    x, y = a.saved() if b.requires_grad else None, b.saved() if a.requires_grad else None
     return record(
-        remade(operator.mul, a.data, b.data),
+        record_result(operator.mul, a.data, b.data),
         (a, b),
         lambda g: (y and g * y(), x and g * x()),
         saved=_factors(a, b),
@@ -110,7 +110,7 @@ def _multiply(a: "Tensor", b: "Tensor") -> "Tensor":
 
 
 def _divide(a: "Tensor", b: "Tensor") -> "Tensor":
-    x, y = a.keep() if b.requires_grad else None, b.keep()
+    x, y = a.saved() if b.requires_grad else None, b.saved()
     return record(
         _floats(a) / _floats(b), (a, b), lambda g: (g / y(), x and -g * (x() / y()) / y()), saved=(x and a, b)
     )
@@ -129,7 +129,7 @@ def _map(
     x: "Tensor", function: Callable[[Array], Any], slope: Callable[[Array], Any], whole: bool = False
 ) -> "Tensor":
     "`whole` says that whole numbers stay so."
-    kept = x.keep()
+    kept = x.saved()
     return record(function(x.data if whole else _floats(x)), (x,), lambda g: (g * slope(kept()),))
 
 
@@ -148,7 +148,7 @@ def _matmul(a: "Tensor", b: "Tensor") -> "Tensor":
         return _matmul(a.unsqueeze(0), b).squeeze(-2)
     if a.ndim > 2 and b.ndim == 2:  # one large product beats many small ones
         return _matmul(a.flatten(0, -2), b).reshape(*a.shape[:-1], b.shape[1])
-    x, y = a.keep() if b.requires_grad else None, b.keep() if a.requires_grad else None
+    x, y = a.saved() if b.requires_grad else None, b.saved() if a.requires_grad else None
     return record(
         product(a.data, b.data),
         (a, b),
@@ -209,7 +209,7 @@ def _assign(x: "Tensor", index: Any, value: Any) -> None:
             raise RuntimeError(
                 "This tensor's memory is read-only, or is shared among its elements. Change a clone()."
             )
-        x.data[parts] = beside(y.data, x.data)
+        x.data[parts] = to_device_of(y.data, x.data)
         return x._changed()
     if x._owner() is not x or x.dtype.kind != "f":
         raise RuntimeError(
@@ -228,7 +228,7 @@ def _both_ways(
 
 
 def _comparison(compare: np.ufunc) -> Callable[[Any, Any], Any]:
-    return lambda a, b: Tensor(compare(a.data, b if np.isscalar(b) else beside(array_of(b), a.data)))
+    return lambda a, b: Tensor(compare(a.data, b if np.isscalar(b) else to_device_of(array_of(b), a.data)))
 
 
 def _sizes(sizes: tuple[Any, ...]) -> tuple[int, ...]:
@@ -355,7 +355,7 @@ class Tensor(Recorded):
         out = record(
             rules.softmax(_floats(self), axes), (self,), lambda g: (rules.softmax_gradient(g, kept(), axes),)
         )
-        kept = out.keep()
+        kept = out.saved()
         return _saving_itself(out)
 
     def log_softmax(self, dim: int) -> "Tensor":
@@ -439,7 +439,7 @@ def where(condition: Any, input: Any, other: Any) -> Tensor:
     mask, (a, b) = array_of(condition).astype(bool), _pair(input, other)
     if device_of(mask) != "cpu":
         a, b = (x.to(device_of(mask)) for x in (a, b))
-    mask = beside(mask, a.data)
+    mask = to_device_of(mask, a.data)
     return record(
         np.where(mask, a.data, b.data),
         (a, b),

@@ -28,7 +28,7 @@ from ..data.vocabulary import from_gguf
 from ..formats.gguf_file import Gguf, is_gguf
 from ..formats.hub import locate
 from ..formats.packed import plain_config, unpacked
-from ..formats.safetensors import Safetensors, promise
+from ..formats.safetensors import Safetensors, lazy_tensor
 from ..formats.weights import read_weights
 from ..kernels import Stored
 from ..kernels.stored import packing_of
@@ -41,7 +41,7 @@ from ..training import Checkpoints
 
 # %% ../../nbs/19_cli/02_inspecting.ipynb #35dca37f
 def _tensors(tensors: Mapping[str, Any]) -> dict[str, str]:
-    claims = [promise(tensor) for tensor in tensors.values()]
+    claims = [lazy_tensor(tensor) for tensor in tensors.values()]
     formats = Counter(claim.format for claim in claims)
     count = sum(math.prod(claim.shape) for claim in claims)
     size = sum(t.data.size if isinstance(t, Stored) else t.nbytes for t in tensors.values())

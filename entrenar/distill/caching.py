@@ -22,7 +22,7 @@ from ..base.files import PathLike, to_json
 from ..base.waiting import counted
 from ..data.batches import Dataset, digest
 from ..data.loader import Loader
-from .loss import Opinion
+from .loss import TeacherLogProbs
 from .teachers import Opinions, Teacher, real_width
 from ..formats.safetensors import Safetensors, save_safetensors, values_of
 from ..kernels import Array, Stored
@@ -41,7 +41,7 @@ def identity(model: Any) -> str:
     for parameter in model.parameters():
         stored = Stored.of(parameter.storage)
         summary.update(np.ascontiguousarray(stored.data).data)
-        stored.let_go()
+        stored.release_pages()
     return summary.hexdigest()[:16]
 
 
@@ -108,7 +108,7 @@ class CachedTeacher:
             raise InputError(
                 "The teacher was cached on other rows than these. Give `cached` the dataset that you train on."
             )
-        return lambda chunk: Opinion(log_q[chunk], ids[chunk])
+        return lambda chunk: TeacherLogProbs(log_q[chunk], ids[chunk])
 
 
 def cached(

@@ -79,7 +79,7 @@ class Distiller(nn.Module):
             opinions = [(weight, opinion(chunk)) for weight, opinion in asked]
             return distil(logits, batch.labels[chunk], opinions, self._width, self.temperature, self.alpha)
 
-        total = self.student.scored(batch, score, ours)
+        total = self.student.logits_loss(batch, score, ours)
         if self.layers is not None:
             total = total + self.layers(
                 _at_targets(ours, batch), self._teachers_at_targets(theirs, batch), self.done

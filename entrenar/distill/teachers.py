@@ -16,8 +16,8 @@ from .. import nn
 from ..autograd import Tensor, no_grad
 from ..base.errors import InputError, brief
 from ..data.batches import Dataset
-from .loss import Opinion, soften
-from ..kernels import Array, glance
+from .loss import TeacherLogProbs, soften
+from ..kernels import Array, any_without_sync
 from ..models import CausalLM
 from ..models.predictor import Predictor
 
@@ -60,7 +60,7 @@ def columns_for(teacher: Any, student: Any) -> slice | Array:
     return columns
 
 # %% ../../nbs/13_distill/01_teachers.ipynb #cf67c9a7
-Opinions = Callable[[slice], Opinion]
+Opinions = Callable[[slice], TeacherLogProbs]
 
 
 @dataclass(eq=False)
@@ -83,14 +83,14 @@ class Teacher:
                 batch if self.dataset is None else self.dataset.batch(batch.rows), states
             )
 
-        def opinion(chunk: slice) -> Opinion:
+        def opinion(chunk: slice) -> TeacherLogProbs:
             with no_grad(), nn.module.evaluating(self.model.head):
                 logits = self.model.head(hidden[chunk]).data[:, self._columns]
             _, log_q = soften(logits, self._temperature)
-            if glance(~np.isfinite(log_q)):
+            if any_without_sync(~np.isfinite(log_q)):
                 raise InputError(
                     f"The teacher {self.model.source} gives logits that are not finite. Fetch it again."
                 )
-            return Opinion(log_q)
+            return TeacherLogProbs(log_q)
 
         return opinion

@@ -182,7 +182,7 @@ class ShardedWeights(ShardedGradients):
             described = (parameter.shape, parameter.dtype)
             stored = vars(parameter).pop("storage")
             if isinstance(stored, Stored):
-                stored.let_go()
+                stored.release_pages()
             vars(parameter).update(fetch=fetch, described=described)
             parameter.__class__ = _Sharded
         return self._shares[bucket]

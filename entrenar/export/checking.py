@@ -60,7 +60,7 @@ def probe(model: CausalLM, data: TokenDataset | None) -> TokenBatch:
 def _once(forward: Callable[[Tensor], Tensor], weight: Array | Stored, wait: Wait, x: Tensor) -> Tensor:
     y = forward(x)
     if isinstance(weight, Stored):
-        weight.let_go()
+        weight.release_pages()
     wait.advance()
     return y
 
@@ -148,7 +148,7 @@ def check_bytes(conversion: Conversion, reloaded: nn.Module) -> None:
         tensor = base_of(source)
         if len(tensor.shape) == 2 and zlib.crc32(tensor.data.data) != conversion.checksums.get(name):
             raise _broke("quantized", f"{name} is not what was written")
-        tensor.let_go()
+        tensor.release_pages()
 
 
 def check_stages(conversion: Conversion, reloaded: Any, batch: TokenBatch) -> dict[str, dict[str, float]]:

@@ -18,7 +18,7 @@ from .. import nn
 from ..autograd import Parameter
 from ..base.capacity import need_memory
 from ..base.waiting import Wait
-from ..formats.safetensors import Promise
+from ..formats.safetensors import LazyTensor
 from ..kernels import BYTES_PER_VALUE, Stored
 from ..lora.adapt import lora_layers
 from ..lora.layer import LoraLayer
@@ -83,7 +83,7 @@ class Conversion:
     def matrix_formats(self) -> set[str]:
         return {self.format_of(name) for name in self.sources if len(self.shapes[name]) == 2}
 
-    def promise(self, name: str, format: str) -> Promise:
+    def lazy_tensor(self, name: str, format: str) -> LazyTensor:
         adapted, count = isinstance(self.sources[name], LoraLayer), math.prod(self.shapes[name])
         held = (
             4 * count
@@ -93,7 +93,7 @@ class Conversion:
         if held > self._largest:
             need_memory(held, f"Converting {name}", "Export on a machine with more.")
             self._largest = held
-        return Promise(format, self.shapes[name], functools.partial(self._make, name, format))
+        return LazyTensor(format, self.shapes[name], functools.partial(self._make, name, format))
 
     def encoded(self, name: str, values: Stored, format: str) -> Stored:
         "Some values in a format, on the record."
@@ -115,6 +115,6 @@ class Conversion:
         if isinstance(source, LoraLayer):
             self._along += along_update(source, exact, result)
         self.checksums[name] = zlib.crc32(result.data.data)
-        base_of(source).let_go()
+        base_of(source).release_pages()
         self._wait.advance()
         return result

@@ -46,7 +46,7 @@ def write_folder(conversion: Conversion, formats: dict[str, str], folder: Path) 
     "Write the weights in these formats, with the config and the tokenizer."
     model: Any = conversion.model
     config, promises = packed(
-        model.config, {name: conversion.promise(name, formats[name]) for name in formats}
+        model.config, {name: conversion.lazy_tensor(name, formats[name]) for name in formats}
     )
     write_weights(folder, model.to_file(promises) if isinstance(model, Network) else promises)
     if isinstance(model, CausalLM):

@@ -17,7 +17,7 @@ from ..data.tokenizer import Tokenizer
 from ..data.vocabulary import start_token, switches, to_gguf
 from .conversion import Conversion
 from ..formats.gguf_file import save_gguf
-from ..formats.safetensors import Promise, promise
+from ..formats.safetensors import LazyTensor, lazy_tensor
 from ..kernels import BYTES_PER_VALUE, Stored
 from ..lora.adapt import layer_number, lora_layers, saved_modules
 from ..lora.peft import brought_tables
@@ -90,14 +90,14 @@ def write_gguf(conversion: Conversion, type: str, path: Path, title: str) -> Non
     head = "output.weight" if "output.weight" in names.values() else "token_embd.weight"
 
     def make(name: str, format: str) -> Stored:
-        return family.reordered(name, Stored.of(conversion.promise(name, format).make()), settings)
+        return family.reordered(name, Stored.of(conversion.lazy_tensor(name, format).make()), settings)
 
-    tensors = {name: promise(array) for name, array in settings_to_gguf(model)[1].items()}
+    tensors = {name: lazy_tensor(array) for name, array in settings_to_gguf(model)[1].items()}
     for name, theirs in names.items():
         format = tensor_format(
             type, theirs, conversion.shapes[name], settings.num_hidden_layers, theirs == head
         )
-        tensors[theirs] = Promise(format, conversion.shapes[name], functools.partial(make, name, format))
+        tensors[theirs] = LazyTensor(format, conversion.shapes[name], functools.partial(make, name, format))
     about = {"type": "model", "name": _inert(title), "file_type": FILE_TYPES[type], "quantization_version": 2}
     save_gguf(path, {f"general.{key}": value for key, value in about.items()} | metadata, tensors)
 
@@ -130,7 +130,9 @@ def write_gguf_adapter(conversion: Conversion, format: str, path: Path) -> None:
         gain = layer.scale * layer.rank / alpha
         down = conversion.encoded(f"{place}.lora_A.weight", Stored.of(layer.factors()[1]), format)
         up = conversion.encoded(f"{place}.lora_B.weight", Stored.of(layer.factors()[0] * gain), format)
-        tensors[f"{family.tensor_name(name)}.lora_a"] = promise(down)
-        tensors[f"{family.tensor_name(name)}.lora_b"] = promise(family.reordered(name, up, model.settings))
+        tensors[f"{family.tensor_name(name)}.lora_a"] = lazy_tensor(down)
+        tensors[f"{family.tensor_name(name)}.lora_b"] = lazy_tensor(
+            family.reordered(name, up, model.settings)
+        )
     about = {"general.architecture": family.architecture, "general.type": "adapter"}
     save_gguf(path, about | {"adapter.type": "lora", "adapter.lora.alpha": alpha}, tensors)

@@ -52,7 +52,7 @@ def _hash(base: str, stamp: str | None) -> str:
     for name, tensor in counted(tensors.items(), f"Checking the tensors of {base}"):
         sums[name] = zlib.crc32((tensor.data if isinstance(tensor, Stored) else tensor.ravel()).data)
         if isinstance(tensor, Stored):
-            tensor.let_go()
+            tensor.release_pages()
     return _digest([config, sums])
 
 

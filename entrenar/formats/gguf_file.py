@@ -20,7 +20,7 @@ from ..base.errors import InputError, brief
 from ..base.files import PathLike
 from ..base.spans import file_span
 from ..base.types import GGML_TYPES
-from .safetensors import LARGEST_HEADER, Promise
+from .safetensors import LARGEST_HEADER, LazyTensor
 from ..kernels import Stored
 from ..kernels.stored import layout
 
@@ -144,7 +144,7 @@ def _value_type(key: str, value: Any) -> Any:
     return GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
 
 
-def save_gguf(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Promise]) -> None:
+def save_gguf(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> None:
     "Write a file. `metadata` must hold `general.architecture`."
     import gguf
 

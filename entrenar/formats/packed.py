@@ -15,7 +15,7 @@ import pydantic
 
 from ..base.errors import InputError, brief
 from ..base.files import parse_settings
-from .safetensors import Promise
+from .safetensors import LazyTensor
 from ..kernels import Array, Stored
 from ..kernels.stored import layout, packing_of
 
@@ -30,14 +30,14 @@ class _Listing(pydantic.BaseModel):
     tensors: dict[str, tuple[str, _Size, _Size]]  # the format, the height and the width
 
 
-def _as_bytes(tensor: Promise) -> Promise:
+def _as_bytes(tensor: LazyTensor) -> LazyTensor:
     size = math.prod(layout(tensor.format, tensor.shape))
-    return Promise("uint8", (size,), lambda: Stored.of(tensor.make()).data.ravel())
+    return LazyTensor("uint8", (size,), lambda: Stored.of(tensor.make()).data.ravel())
 
 
 def packed(
-    config: Mapping[str, Any], tensors: Mapping[str, Promise]
-) -> tuple[dict[str, Any], dict[str, Promise]]:
+    config: Mapping[str, Any], tensors: Mapping[str, LazyTensor]
+) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
     "A config and tensors as they are saved."
     chosen: dict[str, Any] = {
         name: (t.format, *t.shape) for name, t in tensors.items() if packing_of(t.format)

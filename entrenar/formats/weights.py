@@ -12,7 +12,7 @@ from pathlib import Path, PureWindowsPath
 from ..base.capacity import need_disk
 from ..base.errors import InputError, brief
 from ..base.files import read_json, write_json
-from .safetensors import Promise, Safetensors, byte_count, save_safetensors
+from .safetensors import LazyTensor, Safetensors, byte_count, save_safetensors
 from ..kernels import Array, Stored
 
 # %% ../../nbs/06_formats/01_weights.ipynb #456a7adb
@@ -48,7 +48,7 @@ def read_weights(folder: Path) -> dict[str, Array | Stored]:
     return {name: tensor for file in weight_files(folder) for name, tensor in Safetensors(file).items()}
 
 
-def write_weights(folder: Path, tensors: Mapping[str, Promise], shard_bytes: int = 4_000_000_000) -> None:
+def write_weights(folder: Path, tensors: Mapping[str, LazyTensor], shard_bytes: int = 4_000_000_000) -> None:
     "Write tensors as transformers would, in shards of at most `shard_bytes` where one file would be larger."
     sizes = {name: byte_count(tensor.format, tensor.shape) for name, tensor in tensors.items()}
     need_disk(sum(sizes.values()), folder)

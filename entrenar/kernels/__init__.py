@@ -1,18 +1,18 @@
 """Private: arrays and stored weights in, arrays out. Each kernel runs on the device where its arguments are."""
 
-from . import affine, blocks, k_quants, nf4  # noqa: F401  (each adds its formats to stored.PACKINGS)
+from . import affine, blocks, k_quants, nf4  # noqa: F401  (each adds its formats to stored.NUMBER_FORMATS)
 from . import compiler, packed_attention, products, rowwise, scatter, stored, updates
 from .compiler import SIMD, Array, cache_folder
 from .devices import (
-    appetite,
+    chunk_scale,
     as_array,
-    beside,
+    to_device_of,
     choose_device,
     device_of,
     dispatched,
-    glance,
+    any_without_sync,
     gpu,
-    parked_as,
+    saved_dtype,
     precision,
     to_device,
     to_host,
@@ -54,19 +54,19 @@ __all__ = [
     "Stored",
     "Tuning",
     "add",
-    "appetite",
+    "chunk_scale",
     "as_array",
     "automatic_arithmetic",
-    "beside",
+    "to_device_of",
     "cache_folder",
     "choose_device",
     "device_of",
     "get_num_threads",
     "frozen_head",
-    "glance",
+    "any_without_sync",
     "gpu",
     "has_slabs",
-    "parked_as",
+    "saved_dtype",
     "precision",
     "set_num_threads",
     "to_device",

@@ -34,7 +34,7 @@ from entrenar.kernels.runs import (
     summed,
     write,
 )
-from .stored import PACKINGS, Packing, Stored, as_matrix
+from .stored import NUMBER_FORMATS, NumberFormat, Stored, as_matrix
 from .threads import Scratch, carve, parallel
 
 # %% ../../nbs/01_kernels/19_affine.ipynb #69c723b0
@@ -134,7 +134,7 @@ _DECODERS = {bits: _decoder(bits) for bits in (2, 4, 8)}
 WIDEST = 1 << 20
 
 
-class Affine(Packing):
+class Affine(NumberFormat):
     "An affine format. Its ranges are arrays [2, rows, groups] of least and greatest values."
 
     def __init__(self, name: str) -> None:
@@ -214,4 +214,4 @@ class Affine(Packing):
         return self.pack(x, self.extremes(x))[0]
 
 
-_ = PACKINGS.setdefault(r"u?int[248]_(tensor|channel|g[1-9]\d{0,5})(_scaled)?", Affine)
+_ = NUMBER_FORMATS.setdefault(r"u?int[248]_(tensor|channel|g[1-9]\d{0,5})(_scaled)?", Affine)

@@ -42,7 +42,7 @@ from entrenar.kernels.runs import (
     summed,
     write,
 )
-from .stored import PACKINGS, ROWS, Packing, Stored, as_matrix, decode
+from .stored import NUMBER_FORMATS, ROWS, NumberFormat, Stored, as_matrix, decode
 from .threads import Scratch, carve, parallel
 from .vectors import prefetch
 
@@ -93,7 +93,7 @@ def _writer(name: str, put: Callable[..., Any], values: int, size: int, limit: f
     return parallel(named(encoder, name))
 
 
-class Blocks(Packing):
+class Blocks(NumberFormat):
     "A format in which each `values` neighbours in a row take `size` bytes."
 
     def __init__(
@@ -182,7 +182,7 @@ def _small(name: str) -> Blocks:
     return Blocks(name, 32, size, HALF_LIMIT * (1 if has_least else middle), get, put)
 
 
-_ = PACKINGS.setdefault("q[45]_[01]", _small)
+_ = NUMBER_FORMATS.setdefault("q[45]_[01]", _small)
 
 # %% ../../nbs/01_kernels/16_blocks.ipynb #b2af9016
 _get_signed, _put_signed = field(8, signed=True)
@@ -200,7 +200,7 @@ def _put_byte(values: Floats, start: int, row: OutByteRow, at: int, _: OutFloats
     _put_signed(row, at + 2, 0, clip(x + less(x, 0, -0.49999997, 0.49999997), -127, 127))
 
 
-_ = PACKINGS.setdefault(
+_ = NUMBER_FORMATS.setdefault(
     "q8_0",
     functools.partial(Blocks, values=32, size=34, limit=127 * HALF_LIMIT, get=_get_byte, put=_put_byte),
 )

@@ -30,7 +30,7 @@ from entrenar.kernels.runs import (
     read,
     summed,
 )
-from .stored import PACKINGS
+from .stored import NUMBER_FORMATS
 
 # %% ../../nbs/01_kernels/17_k_quants.ipynb #19ba32ca
 @inlined
@@ -131,7 +131,7 @@ def _with_least(name: str) -> Blocks:
     return Blocks(name, 256, size, 16 * HALF_LIMIT, get, put)
 
 
-_ = PACKINGS.setdefault("q[45]_k", _with_least)
+_ = NUMBER_FORMATS.setdefault("q[45]_k", _with_least)
 
 # %% ../../nbs/01_kernels/17_k_quants.ipynb #d1c9dab5
 _LANES = np.arange(32, dtype=np.float32)
@@ -182,7 +182,7 @@ def _put_six(values: Floats, start: int, row: OutByteRow, at: int, peaks: OutFlo
         _put_two(row, high, high_shift, q * (1 / 16))
 
 
-_ = PACKINGS.setdefault(
+_ = NUMBER_FORMATS.setdefault(
     "q6_k",
     functools.partial(Blocks, values=256, size=210, limit=3000 * HALF_LIMIT, get=_get_six, put=_put_six),
 )

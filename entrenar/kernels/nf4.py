@@ -25,7 +25,7 @@ from entrenar.kernels.runs import (
     read,
     write,
 )
-from .stored import PACKINGS, Packing, Stored
+from .stored import NUMBER_FORMATS, NumberFormat, Stored
 
 # %% ../../nbs/01_kernels/18_nf4.ipynb #d5525f7e
 LEVELS = np.array([
@@ -103,7 +103,7 @@ def _decode(data: Bytes, code: Ints, top: int, left: int, out: OutView) -> None:
                 target[at - start] = _PAIRS[row[at >> 1], at & 1] * _scale(row, at >> 6, blocks, double)
 
 
-class NF4(Packing):
+class NF4(NumberFormat):
     "NF4, with or without double quantization."
 
     decoder, _blocks = _decode, Blocks("nf4", 64, 36, 1e38, _get, _put)
@@ -129,4 +129,4 @@ class NF4(Packing):
         )
 
 
-_ = PACKINGS.setdefault("nf4(_single)?", NF4)
+_ = NUMBER_FORMATS.setdefault("nf4(_single)?", NF4)

@@ -14,7 +14,7 @@ import numpy as np
 
 from . import integers, tiles, winograd
 from .compiler import WIDTH, Array, Bytes, Ints, Kernel, OutRows, Rows, View, named, rows
-from .replay import noted
+from .replay import record_call
 from .stored import ROWS, Stored, decode, packing_of
 from .threads import SCRATCH, Scratch, carve, get_num_threads, parallel, past
 from .vectors import load, splat, total, transpose
@@ -173,7 +173,7 @@ def _size(a: Array, b: Array | Stored, transposed: bool, out: Array | None) -> t
 def _without_blocks(a: Array, b: Array | Stored, transposed: bool, m: int, k: int, n: int) -> Array | None:
     "The product, if it is too small or too thin for panels."
     if type(b) is np.ndarray and m * k * n <= SMALL:
-        noted(np.matmul, a, b.T if transposed else b, out := np.empty((m, n), np.float32))
+        record_call(np.matmul, a, b.T if transposed else b, out := np.empty((m, n), np.float32))
         return out
     if m == 1 and transposed and 0 < k <= SCRATCH:
         b, out = Stored.of(b), np.empty((1, n), np.float32)
@@ -208,7 +208,7 @@ def matmul(
         bits = cheapest(bits) if min(m, k, n) >= 32 else 32
         return _in_full(a, Stored.of(b), transposed, out, scale, add_to is not None, bits, plus)
     if scale != 1:
-        noted(np.multiply, out, scale, out)
+        record_call(np.multiply, out, scale, out)
     if add_to is not None:
-        noted(np.add, out, add_to, out := add_to)
+        record_call(np.add, out, add_to, out := add_to)
     return matmul(*plus, transposed, add_to=out) if plus else out

@@ -23,7 +23,7 @@ from numba.extending import intrinsic
 from ..base.cgroups import cpu_quotas
 from ..base.errors import InputError
 from .compiler import Array, Kernel, helper, kernel
-from .replay import noted
+from .replay import record_call
 
 # %% ../../nbs/01_kernels/03_threads.ipynb #4166e906
 Board = Annotated[Array, types.Array(types.int64, 1, "C")]
@@ -223,7 +223,7 @@ def parallel(function: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(function)
     def run(items: int, *arguments: Any, grain: int = 1) -> None:
-        noted(_pool.run, launcher, items, grain, arguments)
+        record_call(_pool.run, launcher, items, grain, arguments)
 
     return run
 

@@ -15,7 +15,7 @@ import numpy as np
 from numba.extending import overload
 
 from .compiler import WIDTH, Array, Floats, OutFloats
-from .replay import remade
+from .replay import record_result
 from .threads import Scratch, parallel
 from .vectors import load, maximum, splat, sqrt, store, total
 
@@ -126,7 +126,7 @@ def add(a: Array, b: Array) -> Array:
     "`a + b`, on all the cores where that pays."
     alike = a.size > 8 * CHUNK and type(a) is type(b) is np.ndarray and a.shape == b.shape
     if not (alike and a.dtype == b.dtype == np.float32):
-        return remade(operator.add, a, b)
+        return record_result(operator.add, a, b)
     out = np.empty(a.shape, np.float32)
     _add(-(-a.size // CHUNK), a.ravel(), b.ravel(), out.ravel(), grain=2)
     return out

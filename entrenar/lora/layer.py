@@ -72,7 +72,7 @@ class LoraLayer(nn.Module):
         along += kernels.matmul(up, kernels.matmul(down, down, transposed=True), scale=self.scale)
         return np.sqrt(np.maximum(self._squares[1] + self.scale * (up * along).sum(1), 1e-30))
 
-    def stretch(self) -> Tensor | None:
+    def magnitude_scale(self) -> Tensor | None:
         "What DoRA multiplies each output by."
         return None if self.lora_magnitude_vector is None else self.lora_magnitude_vector / self._lengths()
 
@@ -85,8 +85,8 @@ class LoraLayer(nn.Module):
         if self.merged:
             return weight
         kernels.matmul(*((down.T, up.T) if self.output_axis else (up, down)), scale=self.scale, add_to=weight)
-        if (stretch := self.stretch()) is not None:
-            weight *= np.expand_dims(stretch.numpy(), 1 - self.output_axis)
+        if (magnitude_scale := self.magnitude_scale()) is not None:
+            weight *= np.expand_dims(magnitude_scale.numpy(), 1 - self.output_axis)
         return weight
 
     def merge(self) -> None:
@@ -118,9 +118,9 @@ class LoraLinear(LoraLayer):
             return self.base_layer(input)
         dropped, bias = nn.functional.dropout(input, self.dropout, self.training), self.base_layer.bias
         update = fused.LowRank(dropped, self.lora_A.weight, self.lora_B.weight, self.scale)
-        if (stretch := self.stretch()) is None:
+        if (magnitude_scale := self.magnitude_scale()) is None:
             return fused.linear(input, self.weight, bias, update)
-        out = stretch * fused.linear(dropped, self.weight, None, update)
+        out = magnitude_scale * fused.linear(dropped, self.weight, None, update)
         if dropped is not input:
             return out + self.base_layer(input - dropped)
         return out if bias is None else out + bias
@@ -146,4 +146,4 @@ class LoraEmbedding(LoraLayer):
             return out
         narrow = nn.functional.embedding(input, self.lora_embedding_A.T, self.base_layer.padding_idx)
         out = out + self.scale * narrow @ self.lora_embedding_B.T
-        return out if (stretch := self.stretch()) is None else stretch * out
+        return out if (magnitude_scale := self.magnitude_scale()) is None else magnitude_scale * out

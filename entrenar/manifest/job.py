@@ -31,7 +31,7 @@ from ..lora.adapt import lora_layers
 from .classifying import EncoderSubject
 from .fields import seconds_in
 from entrenar.manifest.parts import (
-    Steering,
+    SchedulerCallback,
     build_optimizer,
     build_scheduler,
     fill_defaults,
@@ -252,7 +252,7 @@ class Job:
                 f"Warning: the run ends at step {steps}, before the curriculum's last {unreached} stage(s). Train for longer."
             )
         callbacks: list[Callback] = [
-            Steering(m.scheduler),
+            SchedulerCallback(m.scheduler),
             *(Alert(**a.model_dump(exclude_none=True)) for a in m.monitoring.alerts),
         ]
         if "val" in rows:

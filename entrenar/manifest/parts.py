@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['total_batch_size', 'fill_defaults', 'metrics_for', 'matching', 'build_optimizer', 'schedule_lengths',
-           'build_scheduler', 'Steering']
+           'build_scheduler', 'SchedulerCallback']
 
 # %% ../../nbs/18_manifest/11_parts.ipynb #d7ef12c5
 import fnmatch
@@ -161,7 +161,7 @@ def build_scheduler(optimizer: optim.Optimizer, settings: Scheduler, total: floa
     )
 
 
-class Steering(Callback):
+class SchedulerCallback(Callback):
     "Tell the schedule what it cannot see for itself: the clock, and validation scores."
 
     def __init__(self, settings: Scheduler) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 from ..base.errors import InputError, brief
 from ..base.files import write_json
 from ..base.waiting import counted
-from ..formats.safetensors import Promise, save_safetensors
+from ..formats.safetensors import LazyTensor, save_safetensors
 from ..kernels import Array
 from ..lora import peft
 from .methods import METHODS
@@ -176,7 +176,7 @@ def extracted(model: Parent, base: Parent, rank: int) -> tuple[Adapter, float]:
     return result, _share(squares)
 
 # %% ../../nbs/12_merge/07_adapters.ipynb #b782c65c
-def write_adapter(adapter: Adapter, out: Path, promise: Callable[[str, Stream], Promise]) -> None:
+def write_adapter(adapter: Adapter, out: Path, lazy_tensor: Callable[[str, Stream], LazyTensor]) -> None:
     "Write an adapter's config and weights as PEFT would."
     ranks = {name.removesuffix(".weight"): len(a) for name, (_, a) in adapter.updates.items()}
     [(usual, _)] = Counter(ranks.values()).most_common(1)
@@ -192,5 +192,5 @@ def write_adapter(adapter: Adapter, out: Path, promise: Callable[[str, Stream], 
     kind = {"peft_type": "LORA", "bias": "none"} | adapter.options
     write_json(out / peft.CONFIG, kind | config.model_dump(exclude_none=True))
     save_safetensors(
-        out / peft.WEIGHTS, {peft.PREFIX + name: promise(name, t) for name, t in tensors.items()}
+        out / peft.WEIGHTS, {peft.PREFIX + name: lazy_tensor(name, t) for name, t in tensors.items()}
     )

@@ -119,7 +119,7 @@ class _Reader:
         if self.count > 1 << 22:
             self.count = 0
             while self.read:
-                self.read.pop().let_go()
+                self.read.pop().release_pages()
         return block
 
 

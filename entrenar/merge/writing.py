@@ -23,7 +23,7 @@ from ..base.waiting import Wait
 from ..formats.bases import write_note
 from ..formats.folders import ADAPTER, MODEL, files_of
 from ..formats.hub import hub_id
-from ..formats.safetensors import Promise, byte_count
+from ..formats.safetensors import LazyTensor, byte_count
 from ..formats.weights import write_weights
 from ..kernels import BYTES_PER_VALUE, Array, Stored, encode
 from .adapters import write_adapter
@@ -126,10 +126,10 @@ class _Progress:
     def __init__(self, format: str | None) -> None:
         self.format, self.wait = format, Wait("Merging tensors")
 
-    def promise(self, name: str, tensor: Stream) -> Promise:
+    def lazy_tensor(self, name: str, tensor: Stream) -> LazyTensor:
         self.wait.total += 1
         format = self.format or tensor.format
-        return Promise(format, tensor.shape, partial(self._make, name, tensor, format))
+        return LazyTensor(format, tensor.shape, partial(self._make, name, tensor, format))
 
     def _make(self, name: str, tensor: Stream, format: str) -> Iterator[Array | Stored]:
         self.wait.advance()
@@ -148,13 +148,13 @@ def write(
     with outputs.publishing(output, force, KINDS) as out:
         out.mkdir()
         if isinstance(result, Adapter):
-            write_adapter(result, out, _Progress(recipe.out_dtype or recipe.dtype).promise)
+            write_adapter(result, out, _Progress(recipe.out_dtype or recipe.dtype).lazy_tensor)
             write_note(result.base, out)
         else:
-            promise = _Progress(None).promise
+            lazy_tensor = _Progress(None).lazy_tensor
             # Layers first: the disk then has work to do while a method measures the large embedding.
             order = sorted(result.tensors, key=lambda name: not layer_of(name))
-            write_weights(out, {name: promise(name, result.tensors[name]) for name in order}, SHARD_BYTES)
+            write_weights(out, {name: lazy_tensor(name, result.tensors[name]) for name in order}, SHARD_BYTES)
             # Not `write_json`, since a config may hold Infinity.
             write_text(out / "config.json", json.dumps(result.config, indent=2) + "\n")
         vocabulary.write(out)

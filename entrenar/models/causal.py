@@ -83,7 +83,7 @@ class CausalLM(Network):
 
     def loss(self, batch: TokenBatch) -> tuple[Tensor, int]:
         "The summed loss of a batch's targets, and how many there are."
-        return self.scored(batch, fused.against(batch.labels)), len(batch.labels)
+        return self.logits_loss(batch, fused.CrossEntropyScore(batch.labels)), len(batch.labels)
 
     @no_grad()
     def outputs(self, batch: TokenBatch) -> Array:

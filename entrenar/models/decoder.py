@@ -15,8 +15,8 @@ from pydantic import PositiveInt
 from .. import nn
 from ..autograd import Tensor, fused
 from ..base.errors import InputError
-from ..kernels import Array, beside
-from ..kernels.replay import remade
+from ..kernels import Array, to_device_of
+from ..kernels.replay import record_result
 from .causal import CausalLM
 from .layout import Block, Layout
 from .network import ACTIVATIONS, Settings
@@ -185,6 +185,6 @@ class Decoder(CausalLM):
     def hidden(self, ids: Array, layout: Layout) -> Tensor:
         c, x, layout.angles = self.settings, self.embed(ids), {}
         for sliding in {bool(layer.self_attn.window) for layer in self.model.layers}:
-            found = remade(self._angles, c.rope(sliding), layout.positions)
-            layout.angles[sliding] = tuple(beside(found, x.data))
+            found = record_result(self._angles, c.rope(sliding), layout.positions)
+            layout.angles[sliding] = tuple(to_device_of(found, x.data))
         return self.model.norm(layout.through(self.model.layers, x))

@@ -263,7 +263,7 @@ class GgufWeights(SavedWeights):
         theirs = self.family.tensor_name(name)
         super().take(theirs, *shape)
         tensor = self.family.reordered(name, _finite(self.file, theirs), self.settings, back=True)
-        self.file.tensors[theirs].let_go()
+        self.file.tensors[theirs].release_pages()
         return Parameter(tensor if len(shape) == 2 else tensor.decoded(), requires_grad=False)
 
 # %% ../../nbs/09_models/15_gguf.ipynb #6f283693

@@ -15,7 +15,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from .. import nn
 from ..autograd import Tensor, fused
 from ..base.errors import InputError
-from ..formats.safetensors import Promise
+from ..formats.safetensors import LazyTensor
 from ..kernels import BYTES_PER_VALUE, Array, Stored
 from .causal import CausalLM
 from .layout import Block, Layout
@@ -98,7 +98,7 @@ def _turned(tensor: Any) -> Stored:
     turned = Stored.from_bytes(
         np.ascontiguousarray(values.T).view(np.uint8), tensor.format, tensor.shape[::-1]
     )
-    tensor.let_go()
+    tensor.release_pages()
     return turned
 
 
@@ -134,7 +134,7 @@ class GPT2(CausalLM):
         return {name: _turned(t) if _is_turned(name, t) else t for name, t in named.items()}
 
     def to_file(self, tensors: dict[str, Any]) -> dict[str, Any]:
-        def turned(tensor: Promise) -> Promise:
-            return Promise(tensor.format, tensor.shape[::-1], lambda: _turned(tensor.make()))
+        def turned(tensor: LazyTensor) -> LazyTensor:
+            return LazyTensor(tensor.format, tensor.shape[::-1], lambda: _turned(tensor.make()))
 
         return {name: turned(t) if _is_turned(name, t) else t for name, t in tensors.items()}

@@ -16,11 +16,11 @@ import numpy as np
 from .. import kernels, nn
 from ..autograd import Tensor, fused
 from ..autograd.random import narrowed
-from ..autograd.recomputing import recomputed
+from ..autograd.recomputing import checkpoint
 from ..data.batches import TokenBatch
 from ..kernels import Array
-from ..kernels.packed_attention import ALL, Sight
-from ..kernels.replay import remade
+from ..kernels.packed_attention import ALL, MaskOptions
+from ..kernels.replay import record_result
 from ..nn.functional import embedding
 
 # %% ../../nbs/09_models/03_layout.ipynb #208880e7
@@ -39,8 +39,8 @@ class Cache:
             self._arrays[layer][:, : self.length] = 0 if held is None else held[:, : self.length]
         keys, values = self._arrays[layer][:, :end]
         keys[self.length :], values[self.length :] = k, v
-        sight = Sight(min(window or ALL, ALL), key_offsets=np.array([0, end]))
-        return kernels.attention(q, keys, values, np.array([0, len(q)]), layer.head_size, sight)[0]
+        mask_options = MaskOptions(min(window or ALL, ALL), key_offsets=np.array([0, end]))
+        return kernels.attention(q, keys, values, np.array([0, len(q)]), layer.head_size, mask_options)[0]
 
 # %% ../../nbs/09_models/03_layout.ipynb #6bd1c8ae
 class Block(nn.Module):
@@ -88,7 +88,7 @@ class Layout:
     ) -> Tensor:
         "Attention for a layer that has a `head_size` and a `dropout`."
         if self.cache is not None:
-            return Tensor(remade(self.cache.attend, layer, q.data, k.data, v.data, window))
+            return Tensor(record_result(self.cache.attend, layer, q.data, k.data, v.data, window))
         key_offsets = None
         if self.seen is not None:
             k, v, key_offsets = embedding(self.seen[0], k), embedding(self.seen[0], v), self.seen[1]
@@ -117,6 +117,6 @@ class Layout:
         for number, layer in enumerate(layers, 1):
             run = functools.partial(layer, layout=self, wanted=early if number == len(layers) else None)
             x = self.note(
-                recomputed(run, x, layer.parameters()) if number <= len(layers) - spared else run(x)
+                checkpoint(run, x, layer.parameters()) if number <= len(layers) - spared else run(x)
             )
         return x if self.wanted is early else embedding(self.wanted, x)

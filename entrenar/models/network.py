@@ -124,7 +124,7 @@ class Network(nn.Module):
         "The head's input for each target. Each layer's output is added to `states`."
         raise NotImplementedError
 
-    def scored(self, batch: Any, score: fused.Score, states: list[Tensor] | None = None) -> Tensor:
+    def logits_loss(self, batch: Any, score: fused.Score, states: list[Tensor] | None = None) -> Tensor:
         "The sum of any score of the logits, over a batch's targets."
         places = getattr(batch, "targets", np.arange(len(batch.labels)))
         return head_loss(self.head, self.before_head(batch, states), score, places)

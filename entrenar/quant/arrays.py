@@ -35,8 +35,8 @@ def format_named(type: str) -> str:
 # %% ../../nbs/05_quant/01_arrays.ipynb #0a785baa
 def fitting(format: str, width: int) -> str:
     "`format`, or its fallback for rows of this width."
-    packing = packing_of(format)
-    if not isinstance(packing, Blocks) or width % packing.values == 0:
+    number_format = packing_of(format)
+    if not isinstance(number_format, Blocks) or width % number_format.values == 0:
         return format
     return fitting(BLOCK_TYPES[format].fallback if format in BLOCK_TYPES else "float16", width)
 

@@ -60,7 +60,7 @@ def quantize_model(model: Model, type: str = "nf4", exclude: Sequence[str] = ())
                 layer.weight = Parameter(
                     encode(source, fitting(format, layer.in_features)), requires_grad=False
                 )
-            source.let_go()
+            source.release_pages()
             layer.to(device)
             _note(model, {"type": format, "exclude": list(exclude)})
     return model

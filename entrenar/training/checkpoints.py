@@ -20,7 +20,7 @@ from ..autograd import Parameter
 from ..base.errors import InputError, relying_on, say
 from ..base.files import PathLike, atomic, read_json, to_json, write_json
 from ..formats.folders import CHECKPOINT
-from ..formats.safetensors import Promise, Safetensors, save_safetensors, values_of
+from ..formats.safetensors import LazyTensor, Safetensors, save_safetensors, values_of
 from ..monitor.run import FORMAT_VERSION, Record, check_version
 from .loop import Callback, Trainer
 from .tuner import candidates
@@ -46,8 +46,8 @@ def _trained(trainer: Trainer) -> dict[str, Any]:
     return found
 
 
-def _promised(weight: Any) -> Promise:
-    return Promise(
+def _promised(weight: Any) -> LazyTensor:
+    return LazyTensor(
         weight.dtype.name, weight.shape, lambda: weight.numpy() if isinstance(weight, Parameter) else weight
     )
 
@@ -64,7 +64,7 @@ def save_checkpoint(trainer: Trainer, folder: Path) -> None:
     arrays = {
         name: value
         for name, value in flat.items()
-        if isinstance(value, (np.ndarray, Promise, *kernels.gpu.types))
+        if isinstance(value, (np.ndarray, LazyTensor, *kernels.gpu.types))
     }
     if folder.exists() and (objection := CHECKPOINT.objection(folder)):
         raise InputError(f"A checkpoint would replace {folder}, which {objection}. Move that away.")

@@ -26,7 +26,7 @@ from ..data.batches import Batch, Dataset
 from ..data.loader import Loader
 from ..evaluation.held_out import Loss, evaluate, summed_loss
 from ..formats.safetensors import values_of
-from ..kernels import Array, Stored, beside
+from ..kernels import Array, Stored, to_device_of
 from ..monitor.run import Record
 from ..optim.clipping import gradients_of
 from .scaling import LossScale
@@ -323,7 +323,7 @@ class Trainer:
         self.optimizer.load_state_dict(saved)
 
     def _load_weight(self, parameter: autograd.Parameter, tensor: Array | Stored) -> None:
-        parameter.data[...] = beside(values_of(tensor), parameter.data)
+        parameter.data[...] = to_device_of(values_of(tensor), parameter.data)
 
     def _named_callbacks(self) -> dict[str, Callback]:
         kinds = [type(callback).__name__ for callback in self.callbacks]

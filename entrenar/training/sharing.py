@@ -29,7 +29,7 @@ from ..data.batches import Batch, Dataset
 from ..data.loader import Loader
 from ..distributed.buckets import Replicated
 from ..evaluation.held_out import Tally, tally
-from ..formats.safetensors import Promise, values_of
+from ..formats.safetensors import LazyTensor, values_of
 from ..kernels import Array, Stored
 from ..optim.clipping import gradients_of, shrink_to
 from .loop import Trainer, noting_signals
@@ -240,7 +240,7 @@ class SharedTrainer(Trainer):
         for number, state in saved["state"].items():
             shape = self.strategy.parameters[number].shape
             for name in [name for name, value in state.items() if isinstance(value, np.ndarray)]:
-                state[name] = Promise("float32", shape, functools.partial(self._collect, number, name))
+                state[name] = LazyTensor("float32", shape, functools.partial(self._collect, number, name))
         return saved
 
     @_everywhere
@@ -264,7 +264,7 @@ class SharedTrainer(Trainer):
         shape = self.strategy.parameters[number].shape
         values = np.empty(shape, np.float32) if tensor is None else values_of(tensor)
         if isinstance(tensor, Stored):
-            tensor.let_go()
+            tensor.release_pages()
         self.strategy.world.broadcast(values)
         return values
 

@@ -16,7 +16,7 @@ from ... import kernels
 from ...base.errors import InputError, brief
 from ..compiler import Array
 from .arrays import select
-from .products import Resident, upload
+from .products import GpuWeight, upload
 from ..devices import gpu, precision, to_host
 
 # %% ../../../nbs/01_kernels_cuda/08_checking.ipynb #ff481add
@@ -70,7 +70,7 @@ def self_check() -> None:
 def start(index: int, backend: Any) -> None:
     "Send GPU arrays' work to `backend`, on GPU `index`, if that passes the check."
     try:
-        gpu.types, gpu.kernels = (select(index), Resident), backend
+        gpu.types, gpu.kernels = (select(index), GpuWeight), backend
         self_check()
         gpu.name = f"cuda:{index}"
     except InputError:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..compiler import Array
-from .arrays import empty, floats, gemm, sent, zeros_like
+from .arrays import empty, floats, gemm, to_gpu, zeros_like
 from entrenar.kernels.cuda.compiler import (
     Floats,
     Ints,
@@ -36,7 +36,7 @@ from entrenar.kernels.cuda.compiler import (
 from .halves import held_as, put
 from .products import operand_format
 from .rowwise import peak_and_mass, survival, words_of
-from ..packed_attention import CAUSAL, Sight, check_attention
+from ..packed_attention import CAUSAL, MaskOptions, check_attention
 
 # %% ../../../nbs/01_kernels_cuda/06_attention.ipynb #425ab167
 QUERIES, SCORES_AT_ONCE = 512, 1 << 26
@@ -94,7 +94,7 @@ class Stack(NamedTuple):
 
 def _stack(pieces: list[Piece]) -> Stack:
     queries, keys = max(piece.queries for piece in pieces), max(piece.keys for piece in pieces)
-    return Stack(sent(np.array(pieces, np.int64)), queries + -queries % 8, keys + -keys % 8)
+    return Stack(to_gpu(np.array(pieces, np.int64)), queries + -queries % 8, keys + -keys % 8)
 
 
 @functools.lru_cache(maxsize=8)
@@ -217,17 +217,17 @@ _OF_QUERIES, _OF_KEYS = 0, 2
 class _Work:
     "The steps on one stack."
 
-    def __init__(self, stack: Stack, q: Array, k: Array, size: int, sight: Sight) -> None:
+    def __init__(self, stack: Stack, q: Array, k: Array, size: int, mask_options: MaskOptions) -> None:
         self.stack, self.size, self.format = stack, size, operand_format()
         self.matrices = len(stack.table) * k.shape[1] // size
         heads = q.shape[1] // size
         self.q, self.k = self.padded(q, _OF_QUERIES), self.padded(k, _OF_KEYS)
         self.scores = self.product(self.q, self.k, (False, True), size**-0.5)
         self.weights = empty(self.scores.shape, self.format)
-        keys = words_of(sight.keys) if sight.dropout else None
+        keys = words_of(mask_options.keys) if mask_options.dropout else None
         self.softmax = (
             self.scores.size // stack.keys, stack.keys, stack.table, heads, stack.queries,
-            sight.window, sight.ahead, sight.dropout, keys, self.scores,
+            mask_options.window, mask_options.ahead, mask_options.dropout, keys, self.scores,
         )  # fmt: skip
 
     def _layout(self, x: Array, side: int) -> tuple[Any, ...]:
@@ -250,22 +250,28 @@ class _Work:
         _unpad(*self._layout(out, side), padded, out)
 
 
-def _steps(q: Array, k: Array, v: Array, offsets: Array, size: int, sight: Sight) -> Iterator[_Work]:
-    key_offsets = check_attention(q, k, v, offsets, size, sight)
+def _steps(
+    q: Array, k: Array, v: Array, offsets: Array, size: int, mask_options: MaskOptions
+) -> Iterator[_Work]:
+    key_offsets = check_attention(q, k, v, offsets, size, mask_options)
     stacks = plan(
-        tuple(offsets.tolist()), tuple(key_offsets.tolist()), q.shape[1] // size, sight.window, sight.ahead
+        tuple(offsets.tolist()),
+        tuple(key_offsets.tolist()),
+        q.shape[1] // size,
+        mask_options.window,
+        mask_options.ahead,
     )
-    return (_Work(stack, q, k, size, sight) for stack in stacks)
+    return (_Work(stack, q, k, size, mask_options) for stack in stacks)
 
 
 def attention(
-    q: Array, k: Array, v: Array, offsets: Array, head_size: int, sight: Sight = CAUSAL
+    q: Array, k: Array, v: Array, offsets: Array, head_size: int, mask_options: MaskOptions = CAUSAL
 ) -> tuple[Array, Array]:
     "The output [T, H × D], and the log of each softmax's denominator [H, T]."
     q, k, v = map(floats, (q, k, v))
     out = empty(q.shape)
     log_sums = empty((q.shape[1] // head_size, len(q)))
-    for work in _steps(q, k, v, offsets, head_size, sight):
+    for work in _steps(q, k, v, offsets, head_size, mask_options):
         _weigh(*work.softmax, *held_as(work.weights, work.format), len(q), log_sums)
         work.deliver(work.product(work.weights, work.padded(v, _OF_KEYS), (False, False)), _OF_QUERIES, out)
     return out, log_sums
@@ -273,12 +279,12 @@ def attention(
 
 def attention_backward(
     d_out: Array, q: Array, k: Array, v: Array, out: Array, log_sums: Array, offsets: Array, head_size: int,
-    sight: Sight = CAUSAL,
+    mask_options: MaskOptions = CAUSAL,
 ) -> tuple[Array, Array, Array]:  # fmt: skip
     "The gradients of `attention` with respect to `q`, `k` and `v`. It has no need of `out` and `log_sums`."
     q, k, v, given = map(floats, (q, k, v, d_out.reshape(q.shape)))
     dq, dk, dv = empty(q.shape), zeros_like(k), zeros_like(v)
-    for work in _steps(q, k, v, offsets, head_size, sight):
+    for work in _steps(q, k, v, offsets, head_size, mask_options):
         d_padded, d_scores = work.padded(given, _OF_QUERIES), empty(work.scores.shape, work.format)
         d_weights = work.product(d_padded, work.padded(v, _OF_KEYS), (False, True))
         _weigh_backward(

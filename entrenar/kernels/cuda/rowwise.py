@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..compiler import Array
-from .arrays import empty, floats, rows, sent
+from .arrays import empty, floats, rows, to_gpu
 from entrenar.kernels.cuda.compiler import (
     Floats,
     Ints,
@@ -132,7 +132,7 @@ def rotate(x: Array, cos: Array, sin: Array, sign: float = 1.0) -> Array:
     half = cos.shape[-1]
     if width % (2 * half):
         raise ValueError(f"Rows of {width} are not heads of {2 * half}.")
-    angles = [sized(sent(table), height * half) for table in (cos, sin)]
+    angles = [sized(to_gpu(table), height * half) for table in (cos, sin)]
     out = empty(x.shape)
     _rotate(height, width // 2, floats(x), half, *angles, sign, out)
     return out
@@ -222,7 +222,7 @@ def cross_entropy(logits: Array, labels: Array) -> Array:
     if labels.shape != logits.shape[:1] or not np.all((labels >= 0) & (labels < logits.shape[1])):
         raise IndexError(f"Each of the {len(logits)} rows needs one label from 0 to {logits.shape[1] - 1}.")
     losses = empty(labels.shape)
-    _softmax(*logits.shape, logits, sent(labels, np.int64), True, losses)
+    _softmax(*logits.shape, logits, to_gpu(labels, np.int64), True, losses)
     return losses
 
 # %% ../../../nbs/01_kernels_cuda/05_rowwise.ipynb #62642f1d
@@ -251,7 +251,7 @@ def _dropout(height: int, width: int, x: Floats, keys: Words, p: float, out: Flo
 
 def words_of(keys: Array) -> Array:
     "64-bit keys on the host, as words on the GPU."
-    return sent(np.ascontiguousarray(keys).view(np.uint32))
+    return to_gpu(np.ascontiguousarray(keys).view(np.uint32))
 
 
 def dropout(x: Array, keys: Array, p: float) -> Array:

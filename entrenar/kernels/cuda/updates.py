@@ -14,7 +14,7 @@ import numpy as np
 
 from .. import updates
 from ..compiler import Array
-from .arrays import empty, floats, rows, sent
+from .arrays import empty, floats, rows, to_gpu
 from entrenar.kernels.cuda.compiler import (
     Floats,
     Ints,
@@ -149,6 +149,6 @@ def add_rows(values: Array, ids: Array, count: int) -> Array:
         return out
     order = np.argsort(ids.ravel(), kind="stable")
     distinct, starts = np.unique(ids.ravel()[order], return_index=True)
-    tables = (sent(x, np.int64) for x in (order, np.append(starts, ids.size), distinct))
+    tables = (to_gpu(x, np.int64) for x in (order, np.append(starts, ids.size), distinct))
     _add_rows(len(distinct), out.shape[1], rows(values), *tables, out)
     return out
