@@ -19,6 +19,7 @@ from ..data.batches import TokenBatch
 from ..data.chat import Message
 from ..kernels import Array
 from ..kernels.replay import Replay
+from .heads import head_logprobs
 from .layout import Cache, Layout
 from .network import Network
 
@@ -84,6 +85,10 @@ class CausalLM(Network):
     def loss(self, batch: TokenBatch) -> tuple[Tensor, int]:
         "The summed loss of a batch's targets, and how many there are."
         return self.logits_loss(batch, fused.CrossEntropyScore(batch.labels)), len(batch.labels)
+
+    def token_logprobs(self, batch: TokenBatch) -> Tensor:
+        "The log-probability of each of a batch's `labels`, with gradients. The logits are never held all at once."
+        return head_logprobs(self.lm_head, self.before_head(batch), batch.labels, batch.targets)
 
     @no_grad()
     def outputs(self, batch: TokenBatch) -> Array:
