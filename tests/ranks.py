@@ -13,7 +13,7 @@ from mpi4py import MPI
 
 import entrenar as en
 from entrenar.distributed import buckets, sharding
-from entrenar.training import Callback, Trainer
+from entrenar.training import Callback, sharing
 
 STRATEGIES = ["ddp", "deepspeed", "fsdp"]
 RANK = en.distributed.rank()
@@ -39,14 +39,14 @@ def each_case(cases):
 
 def on_rank(rank, step, action):
     """Do something on one rank as it begins a step's forward passes."""
-    accumulate = Trainer._accumulate
+    accumulate = sharing.accumulate
 
     def patched(trainer, *arguments):
         if (rank, step) == (RANK, trainer.step + 1):
             action()
         return accumulate(trainer, *arguments)
 
-    return mock.patch.object(Trainer, "_accumulate", patched)
+    return mock.patch.object(sharing, "accumulate", patched)
 
 
 def stop_and_resume(busy):
@@ -114,11 +114,11 @@ def only_the_leader_has_the_folder():
 
 def what_is_held():
     """Note the bytes that a rank holds at each update, and the collectives in a step."""
-    update, found = Trainer._update, {}
+    update, found = sharing.Orders.update, {}
 
-    def measured(trainer):
-        update(trainer)
-        strategy, owned = trainer.strategy, trainer.optimizer.parameters()
+    def measured(orders, trainer):
+        update(orders, trainer)
+        strategy, owned = orders.rank.shards, trainer.optimizer.parameters()
         stored = [vars(p)["storage"] for p in trainer.model.parameters() if "storage" in vars(p)]
         found[name] = {
             "weights": sum(array.nbytes for array in [*stored, *getattr(strategy, "_shares", {}).values()]),
@@ -130,7 +130,7 @@ def what_is_held():
             "views": [p.grad.data.base is not None for p in owned if p.numel()],
         }
 
-    with mock.patch.object(Trainer, "_update", measured):
+    with mock.patch.object(sharing.Orders, "update", measured):
         for strategy in STRATEGIES:
             for view in "true", "false":
                 name = f"{strategy}-{view}"

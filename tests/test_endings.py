@@ -37,7 +37,7 @@ def test_a_last_step_that_was_skipped_fails_no_sound_run(job):
     class Spoil(Callback):
         def on_step(self, trainer, record):
             if trainer.step == 2:
-                trainer.find_gradients = lambda batches: (np.nan, 1)
+                trainer.find_gradients = lambda batches: {"loss": (np.nan, 1)}
 
     run = en.train(job, callbacks=[Spoil()])
     assert "skipped" in run.steps[-1] and run.status == "completed"

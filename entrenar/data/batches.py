@@ -7,7 +7,7 @@ __all__ = ['Batch', 'Dataset', 'digest', 'TokenBatch', 'ArrayBatch', 'ArrayDatas
 
 # %% ../../nbs/08_data/16_batches.ipynb #2a2c4581
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,7 +16,7 @@ import numpy as np
 from ..autograd import Tensor
 from ..autograd.random import mix
 from ..base.errors import InputError
-from ..kernels import Array
+from ..kernels import Array, to_device_of
 
 # %% ../../nbs/08_data/16_batches.ipynb #f5865c2c
 class Batch(Protocol):
@@ -69,6 +69,25 @@ class TokenBatch:
         starts = self.inputs[self.offsets[:-1, None] + np.arange(max(0, np.diff(self.offsets).min() - 1))]
         return int((starts == starts[0]).all(0).cumprod().sum())
 
+    @property
+    def _sequence_of(self) -> Array:
+        "Which sequence each target is in."
+        return np.searchsorted(self.offsets, self.targets, side="right") - 1
+
+    def sequence_sums(self, values: Tensor) -> Tensor:
+        "For each sequence, the sum of its targets' `values`."
+        own = self._sequence_of == np.arange(len(self.rows))[:, None]
+        return (values * Tensor(to_device_of(own.astype(np.float32), values.data))).sum(1)
+
+    def __iter__(self) -> Iterator[Tensor]:
+        "Ids [rows, length], padded at the end, and the label that each position predicts, or -100."
+        lengths = np.diff(self.offsets)
+        ids = np.zeros((len(lengths), lengths.max()), np.int64)
+        labels = np.full_like(ids, -100)
+        ids[np.arange(ids.shape[1]) < lengths[:, None]] = self.inputs
+        labels[self._sequence_of, self.positions[self.targets]] = self.labels
+        return iter((Tensor(ids), Tensor(labels)))
+
     @classmethod
     def pack(cls, examples: Sequence[tuple[Array, Array]], rows: Any = None) -> "TokenBatch":
         "Pack examples, each its ids and which of them are trained. `rows` numbers them, for dropout."
@@ -107,7 +126,7 @@ class TokenBatch:
             rows,
         )
 
-# %% ../../nbs/08_data/16_batches.ipynb #2f103012
+# %% ../../nbs/08_data/16_batches.ipynb #6237fa3c
 @dataclass
 class ArrayBatch:
     "Rows of inputs, and a label for each."
@@ -116,6 +135,9 @@ class ArrayBatch:
     labels: Array
     keys: Array
     rows: Array
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.inputs, Tensor(self.labels)))
 
 
 class ArrayDataset:

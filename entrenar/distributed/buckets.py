@@ -115,7 +115,7 @@ class Replicated:
         return flat
 
     def reduce(self, complete: bool) -> None:
-        "Give the optimizer the gradients' sums over ranks. `complete` says that this rank ran a whole backward pass."
+        "Give the optimizer the gradients' sums over ranks. `complete` says that no signal cut this rank's part short."
         used = self._used_anywhere(complete)
         for bucket in self.buckets:
             gradients = [None if p.grad is None else p.grad.data for p in bucket.parameters]
@@ -130,7 +130,7 @@ class Replicated:
 
     def _used_anywhere(self, complete: bool) -> set[Parameter]:
         unused = set(self.parameters) - self._used
-        if complete and unused and not self.find_unused:
+        if complete and self._used and unused and not self.find_unused:
             name = next(name for name, parameter in self.model.named_parameters() if parameter in unused)
             raise RunError(
                 f"{name} got no gradient. Freeze it, or set training.distributed.find_unused_parameters: true."

@@ -1,5 +1,6 @@
 """The training loop and its callbacks."""
 
+from ..evaluation.objective import Objective
 from .alerts import Alert
 from .checkpoints import Checkpoints
 from .loop import Callback, Trainer
@@ -12,6 +13,7 @@ __all__ = [
     "Checkpoints",
     "EarlyStopping",
     "LivePlot",
+    "Objective",
     "Progress",
     "TensorBoard",
     "Trainer",

@@ -50,6 +50,6 @@ def check_result(trainer: Trainer, records: Sequence[Record]) -> None:
     if largest > SUSPECT or "skipped" in steps[-1] or not math.isfinite(sum(scores[-1:])):
         rows = Loader(trainer.loader.dataset, 256, shuffle=False, rows=trainer.loader.rows_at(applied[0]))
         with np.errstate(all="ignore"):
-            loss = evaluate(trainer.model, rows, loss=trainer.loss)["loss"]
+            loss = evaluate(trainer.model, rows, loss=trainer.loss, objective=trainer.objective)["loss"]
         if not math.isfinite(loss):
             raise RunError(f"The run diverged: its loss is not finite after step {applied[-1]}. {_MEND}.")

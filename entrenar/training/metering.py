@@ -22,7 +22,7 @@ from ..efficiency.devices import CpuInfo, GpuInfo
 from ..efficiency.meters import EnergyMeter
 from ..efficiency.metrics import CARBON_KG_PER_KWH, CostMetrics, EnergyMetrics
 from ..monitor.run import Record
-from .loop import Callback, Trainer
+from .loop import Callback, Trainer, tokens_in
 
 # %% ../../nbs/17_training/10_metering.ipynb #6eb29ac8
 def _bytes_held(value: Any) -> int:
@@ -37,9 +37,7 @@ class Allocations(Callback):
 
     def on_start(self, trainer: Trainer) -> None:
         def tokens(step: int) -> int:
-            rows = trainer.loader.rows_at(step)
-            lengths = trainer.loader.dataset.lengths(rows)
-            return len(rows) if lengths is None else int(lengths.sum())
+            return tokens_in(trainer.loader, trainer.loader.rows_at(step))
 
         later = range(trainer.step + 2, int(min(trainer.step + 9, trainer.total_steps)) + 1)
         self._step = max(later, key=tokens, default=trainer.step + 1)

@@ -73,8 +73,7 @@ class Progress(Callback):
         line = f"step {trainer.step}{total}  loss {loss:.4f}"
         if len(self._recent) > 2:  # the first step is slow
             line += f"  {speed:,.0f} {self._unit}/s  {clock(left)} left"
-        done = max(trainer.step / trainer.total_steps, trainer.seconds / trainer.duration)
-        self._bar.update(self._task, description=line, completed=done)
+        self._bar.update(self._task, description=line, completed=trainer.progress)
         if not self._bar.live.is_started:
             say(line)
 

@@ -13,7 +13,6 @@ from typing import Any
 from .. import nn
 from ..autograd import Tensor, fused, no_grad
 from ..data.batches import Batch
-from ..evaluation.held_out import summed_loss
 from ..export.conversion import merged
 from ..lora.layer import LoraLinear
 from ..monitor.run import Record
@@ -29,7 +28,7 @@ def _layer(model: nn.Module, weight: str) -> Any:
 
 @no_grad()
 def calibrate(
-    model: nn.Module,
+    model: Any,
     roundings: Mapping[str, Rounding],
     batches: Iterable[Batch],
     method: str,
@@ -49,7 +48,7 @@ def calibrate(
         nn.module.evaluating(model),
     ):
         for batch in batches:
-            summed_loss(model, batch)
+            model.loss(batch)
     for name, rounding in roundings.items():
         rounding.format = f"{rounding.format}_scaled"
         rounding.columns = seen[name].columns()

@@ -14,7 +14,7 @@ from typing import Any
 from ..base.errors import InputError, brief, say
 from ..data.batches import Dataset
 from ..data.loader import Loader
-from ..evaluation.held_out import metric_names
+from ..evaluation.held_out import Metric, named_metrics
 from ..monitor.run import Record
 from .loop import Callback, Trainer
 
@@ -24,13 +24,13 @@ class Validation(Callback):
     "Score `data` every so many steps, and after each epoch if `every_epoch` is set or `every` is not."
 
     data: Dataset | Loader
-    metrics: Sequence[str] = ()
+    metrics: Sequence[Metric] = ()
     _: KW_ONLY
     every: int | None = None
     every_epoch: bool | None = None
 
     def __post_init__(self) -> None:
-        self.metrics = metric_names(self.metrics)
+        self.metrics = [function or name for name, function in named_metrics(self.metrics).items()]
         if self.every is not None and self.every < 1:
             raise InputError(f"every must be at least 1, not {self.every}.")
 
@@ -40,21 +40,27 @@ class Validation(Callback):
         if trainer.finished or any(trainer.step % period == 0 for period in periods):
             scores = trainer.evaluate(self.data, self.metrics)
             result: Record = {"step": trainer.step}
-            result |= {f"val_{name}": scores[name] for name in ("loss", *self.metrics)}
+            result |= {f"val_{name}": score for name, score in scores.items() if name != "target_tokens"}
             trainer.log(result)
             trainer.notify("on_validation", result)
 
 # %% ../../nbs/17_training/02_validation.ipynb #9809c25b
+_DIRECTIONS = {
+    "min": {"loss", "perplexity", "mae", "mse", "rmse", "error"},
+    "max": {"accuracy", "precision", "recall", "f1", "auc", "r2", "margin"},
+}
+
+
 class Best:
     "The best record so far, by one metric."
 
-    def __init__(self, metric: str = "loss", mode: str | None = None, min_delta: float = 0.0) -> None:
+    def __init__(self, metric: Metric = "loss", mode: str | None = None, min_delta: float = 0.0) -> None:
         if mode not in (None, "min", "max"):
             raise InputError(f"mode must be 'min' or 'max', not {brief(mode)}.")
-        name = metric.removeprefix("val_")
+        name = metric.removeprefix("val_") if isinstance(metric, str) else next(iter(named_metrics(metric)))
         self.key, self.min_delta = f"val_{name}", min_delta
-        self.mode = mode or (
-            "max" if name in ("accuracy", "precision", "recall", "f1", "auc", "r2") else "min"
+        self.mode = mode or next(
+            (way for way, words in _DIRECTIONS.items() if words & set(name.split("_"))), None
         )
         self.record: Record | None = None
 
@@ -62,6 +68,8 @@ class Best:
         "Take note of a validation, and say whether it beats the best by more than `min_delta`."
         if self.key not in record:
             raise InputError(f"Validation does not compute {self.key}. Add '{self.key[4:]}' to its metrics.")
+        if self.mode is None:
+            raise InputError(f"Is a higher {self.key} better? Say so with mode 'max', or else give 'min'.")
         sign = {"min": -1, "max": 1}[self.mode]
         value = record[self.key]
         gained = math.isfinite(value) and (
@@ -70,12 +78,12 @@ class Best:
         self.record = record if gained else self.record
         return gained
 
-
+# %% ../../nbs/17_training/02_validation.ipynb #497f1210
 class EarlyStopping(Callback):
     "Stop after `patience` validations in a row without gain."
 
     def __init__(
-        self, metric: str = "loss", patience: int = 3, *, min_delta: float = 0.0, mode: str | None = None
+        self, metric: Metric = "loss", patience: int = 3, *, min_delta: float = 0.0, mode: str | None = None
     ) -> None:
         self.best = Best(metric, mode, min_delta)
         self.patience = patience
