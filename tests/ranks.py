@@ -114,11 +114,11 @@ def only_the_leader_has_the_folder():
 
 def what_is_held():
     """Note the bytes that a rank holds at each update, and the collectives in a step."""
-    update, found = sharing.Orders.update, {}
+    update, found = sharing.Strategy.update, {}
 
-    def measured(orders, trainer):
-        update(orders, trainer)
-        strategy, owned = orders.rank.shards, trainer.optimizer.parameters()
+    def measured(alone, trainer):
+        update(alone, trainer)
+        strategy, owned = trainer.strategy.rank.shards, trainer.optimizer.parameters()
         stored = [vars(p)["storage"] for p in trainer.model.parameters() if "storage" in vars(p)]
         found[name] = {
             "weights": sum(array.nbytes for array in [*stored, *getattr(strategy, "_shares", {}).values()]),
@@ -130,7 +130,7 @@ def what_is_held():
             "views": [p.grad.data.base is not None for p in owned if p.numel()],
         }
 
-    with mock.patch.object(sharing.Orders, "update", measured):
+    with mock.patch.object(sharing.Strategy, "update", measured):
         for strategy in STRATEGIES:
             for view in "true", "false":
                 name = f"{strategy}-{view}"
