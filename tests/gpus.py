@@ -13,7 +13,7 @@ import numba
 import numpy as np
 import pytest
 
-from entrenar.kernels import devices
+from entrenar.kernels import devices, opening
 
 
 class Pointer:
@@ -86,7 +86,7 @@ def offered(real, execute=as_one_thread):
         if not real:
             import stand_in
 
-            patch.setattr(devices, "has_driver", lambda: True)
+            patch.setattr(opening, "has_driver", lambda: True)
             patch.setattr(arrays, "cupy", stand_in)
             patch.setattr(arrays, "special", stand_in.special)
             patch.setattr(compiler.Kernel, "binary", lambda kernel, _: (b"", kernel.name))
@@ -94,7 +94,7 @@ def offered(real, execute=as_one_thread):
         try:
             yield patch
         finally:
-            for cached in devices._automatic, packed_attention.plan, products.tables:
+            for cached in opening._automatic, packed_attention.plan, products.tables:
                 cached.cache_clear()
             for kernel in compiler.KERNELS.values():
                 vars(kernel).pop("_launch", None)
@@ -106,7 +106,7 @@ def opened(real, execute=as_one_thread):
     from entrenar.kernels.cuda import arrays, checking
 
     with offered(real, execute) as patch:
-        patch.setattr(checking, "self_check", lambda: None)
+        patch.setattr(checking, "self_check", lambda backend: None)
         patch.setattr(arrays, "use_tf32", False)
-        devices.choose_device("cuda")
+        opening.choose_device("cuda")
         yield patch

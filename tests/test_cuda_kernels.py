@@ -8,7 +8,7 @@ import pytest
 
 import gpus
 from entrenar import kernels
-from entrenar.autograd.tape import setting
+from entrenar.autograd.tape import mixed_precision
 from entrenar.kernels import Stored
 from entrenar.kernels.cuda import arrays, packed_attention
 from entrenar.kernels.packed_attention import ALL, MaskOptions
@@ -35,7 +35,7 @@ def agree(function, *inputs, share=1e-5, format="float32"):
     results = []
     for device, chosen in ("cpu", "float32"), ("cuda", format):
         own = [kernels.to_device(x if isinstance(x, Stored) else x.copy(), device) for x in inputs]
-        with setting(kernels.precision, chosen):
+        with mixed_precision(chosen):
             made = function(*own)
         made = [x for x in (made if isinstance(made, tuple) else (made,)) if x is not None]
         assert all(kernels.device_of(x).startswith(device) for x in made)
@@ -123,7 +123,7 @@ def test_decoding(size, format):
     if not size.small:
         agree(lambda w: w.decoded(), stored, share=2e-7)
         agree(
-            lambda x, w: kernels.matmul(x, w, True, bits=16),
+            lambda x, w: kernels.matmul(x, w, True, operands=kernels.arithmetic_for(x).forward),
             normal(9, width),
             stored,
             share=3e-2,
@@ -141,9 +141,9 @@ def test_products(gpu, format):
         b = normal(n, k) if transposed else normal(k, n)
 
         def product(a, b, start, transposed=transposed, strided=strided, add=add):
-            bits = 16 if kernels.precision.get() == "auto" else 32
+            operands = kernels.arithmetic_for(a).forward if format == "auto" else None
             return kernels.matmul(
-                a.T if strided else a[:, ::-1], b, transposed, 0.5, start if add else None, bits
+                a.T if strided else a[:, ::-1], b, transposed, 0.5, start if add else None, operands
             )
 
         inputs = (

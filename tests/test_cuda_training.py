@@ -14,8 +14,8 @@ import gpus
 import stand_in
 from entrenar import InputError, Tensor, kernels, nn, optim
 from entrenar.data import ArrayDataset, Loader, TokenDataset
-from entrenar.kernels import devices
-from entrenar.kernels.cuda import arrays, checking, compiler
+from entrenar.kernels import devices, opening
+from entrenar.kernels.cuda import arrays, compiler, products, rowwise
 from entrenar.models.loading import ARCHITECTURES
 from entrenar.training import Trainer
 from families import DECODERS
@@ -245,7 +245,7 @@ def test_data_follows_to_the_gpu_and_what_trains_does_not(gpu):
 
 
 def test_asking_for_a_gpu_where_there_is_none(job, tiny, cli, monkeypatch):
-    monkeypatch.setattr(devices, "has_driver", lambda: False)
+    monkeypatch.setattr(opening, "has_driver", lambda: False)
     for command in (
         ["train", job, "--set", "model.device=cuda"],
         ["generate", tiny, "cat", "--device", "cuda"],
@@ -278,9 +278,9 @@ def test_auto_picks_a_gpu_that_passes_the_self_check_which_runs_a_steps_kernels(
 
 
 FAULTS = {
-    "result 2 of the_rest": lambda patch: patch.setattr(en.kernels.cuda, "norm", lambda x, *_: x),
+    "result 2 of the_rest": lambda patch: patch.setattr(rowwise, "norm", lambda x, *_: x),
     "result 1 of products in bfloat16": lambda patch: patch.setattr(stand_in.cuda.runtime, "CUDA_R_16BF", 2),
-    "with TypeError": lambda patch: patch.setattr(checking, "upload", None),
+    "with TypeError": lambda patch: patch.setattr(products, "upload", None),
     "capability is 7.5": lambda patch: patch.setattr(arrays, "capability", lambda: (7, 5)),
     "there are 0 GPUs": lambda patch: patch.setattr(stand_in.cuda.runtime, "getDeviceCount", lambda: 0),
     "pip install": lambda patch: patch.setitem(sys.modules, "entrenar.kernels.cuda", None),

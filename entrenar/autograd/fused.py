@@ -18,9 +18,9 @@ from .. import kernels
 from . import functions
 from .parameter import storage_of
 from .random import next_keys
-from .tape import SavedTensor, is_grad_enabled, mixed_precision, once
+from .tape import is_grad_enabled, once
 from .tensor import Tensor, as_tensor, record
-from ..kernels import Array, matmul, rows
+from ..kernels import Arithmetic, Array, arithmetic_for, matmul, rows
 from ..kernels.packed_attention import ALL, MaskOptions
 from ..kernels.replay import record_call
 
@@ -34,14 +34,11 @@ class LowRank(NamedTuple):
     scale: float
 
 
-def _enough_bits() -> int:
-    "What the large products need."
-    return 16 if kernels.precision.get() == "auto" else 32
-
-
-def _outer(dy: Array, x: Array, bits: int = 32) -> Array:
+def _outer(dy: Array, x: Array, operands: str | None = None) -> Array:
     "`dy.T @ x`, with the narrower of the two on the left, where its strided reads cost least."
-    return matmul(dy.T, x, bits=bits) if dy.shape[1] <= 4 * x.shape[1] else matmul(x.T, dy, bits=bits).T
+    if dy.shape[1] <= 4 * x.shape[1]:
+        return matmul(dy.T, x, operands=operands)
+    return matmul(x.T, dy, operands=operands).T
 
 
 def _composed(input: Tensor, weight: Tensor, bias: Tensor | None, update: LowRank | None) -> Tensor:
@@ -58,16 +55,17 @@ def linear(input: Any, weight: Tensor, bias: Tensor | None = None, update: LowRa
         return _composed(input, weight, bias, update)
 
     shape, wants_dx, x = input.shape, input.requires_grad, input.saved() if weight.requires_grad else None
-    bits, path = _enough_bits(), update and _Path(update, input)
-    y = matmul(rows(input.data), storage_of(weight), True, bits=bits, plus=path.plus if path else None)
+    formats, path = arithmetic_for(input.storage), update and _Path(update, input)
+    y = matmul(rows(input.data), storage_of(weight), True, operands=formats.forward, plus=path and path.plus)
     if bias is not None:
         record_call(operator.iadd, y, bias.data)
 
     def rule(g: Array) -> tuple[Array | None, ...]:
         dy = rows(g)
         plus, rest = path.backward(dy) if path else (None, ())
-        dx = matmul(dy, storage_of(weight), bits=bits, plus=plus).reshape(shape) if wants_dx else None
-        return dx, x and _outer(dy, rows(x()), bits), g, *rest
+        operands = formats.backward
+        dx = matmul(dy, storage_of(weight), operands=operands, plus=plus).reshape(shape) if wants_dx else None
+        return dx, x and _outer(dy, rows(x()), operands), g, *rest
 
     low_rank = (update or ())[:3]
     saved = x and input, weight if wants_dx else None, *low_rank
@@ -117,27 +115,18 @@ def norm(
 
 def activate(name: str, *inputs: Tensor) -> Tensor:
     "An activation of one input, times the second if there is one."
-    kept = [once(x.saved()) for x in inputs]
+    saved = [once(x.saved()) for x in inputs]
     return record(
         kernels.activate(name, *(x.data for x in inputs)),
         inputs,
-        lambda g: kernels.activate_backward(g, name, *(x() for x in kept)),
-        lambda: kernels.activate(name, *(x() for x in kept)),
+        lambda g: kernels.activate_backward(g, name, *(x() for x in saved)),
+        lambda: kernels.activate(name, *(x() for x in saved)),
     )
 
 # %% ../../nbs/02_gradients/08_fused.ipynb #8ad7be26
 def rope(x: Tensor, cos: Array, sin: Array) -> Tensor:
     "Turn each head of `x` [T, H × D] by its token's angles [T, D / 2]."
     return record(kernels.rotate(x.data, cos, sin), (x,), lambda g: (kernels.rotate(g, cos, sin, -1.0),))
-
-
-def _held_for_scores(*inputs: Tensor) -> list[SavedTensor]:
-    "The scores must be the same both ways, so even the forward pass starts from what is held. Then `auto` wants float16's digits."
-    precision = kernels.precision.get()
-    with mixed_precision(
-        kernels.saved_dtype("float16" if precision == "auto" else precision, inputs[0].data)
-    ):
-        return [x.saved() for x in inputs]
 
 
 def attention(
@@ -147,17 +136,18 @@ def attention(
     "Attention within each of the sequences that `offsets` marks. A query sees at most `window` keys up to its own."
     keys = next_keys(len(q)).view(np.int64) if dropout else np.empty(0, np.int64)
     mask_options = MaskOptions(min(window or ALL, ALL), 0 if causal else ALL, dropout, keys, key_offsets)
-    kept = _held_for_scores(q, k, v)
-    value, log_sums = kernels.attention(kept[0](), kept[1](), kept[2](), offsets, head_size, mask_options)
+    format = arithmetic_for(q.storage).attention
+    saved = [x.saved(format) for x in (q, k, v)]
+    value, log_sums = kernels.attention(saved[0](), saved[1](), saved[2](), offsets, head_size, mask_options)
 
     def rule(g: Array) -> tuple[Array, ...]:
-        queries, keys, values, output = (recall() for recall in kept)
+        queries, keys, values, output = (x() for x in saved)
         return kernels.attention_backward(
             g, queries, keys, values, output, log_sums, offsets, head_size, mask_options
         )
 
     out = record(value, (q, k, v), rule)
-    kept.append(out.saved())
+    saved.append(out.saved())
     return out
 
 # %% ../../nbs/02_gradients/08_fused.ipynb #c157b58c
@@ -183,28 +173,32 @@ class CrossEntropyScore:
         return kernels.cross_entropy(logits, self.labels[chunk]).sum(dtype=np.float64)
 
 
-def _by_tokens(x: Array, weight: Tensor, score: Score, dx: Array | None, dw: Array | None, bits: int) -> Any:
+def _by_tokens(
+    x: Array, weight: Tensor, score: Score, dx: Array | None, dw: Array | None, formats: Arithmetic
+) -> Any:
     w, loss = storage_of(weight), 0.0
     for chunk in token_chunks(len(x), len(weight), x):
-        logits = matmul(x[chunk], w, True, bits=bits)
+        logits = matmul(x[chunk], w, True, operands=formats.forward)
         loss += score(chunk, logits)
         if dx is not None:
-            matmul(logits, w, add_to=dx[chunk], bits=bits)
+            matmul(logits, w, add_to=dx[chunk], operands=formats.backward)
         if dw is not None:
-            matmul(logits.T, x[chunk], add_to=dw, bits=bits)
+            matmul(logits.T, x[chunk], add_to=dw, operands=formats.backward)
         del logits
     return loss
 
 
 def linear_loss(hidden: Tensor, weight: Tensor, score: Score) -> Tensor:
     "The summed loss of the logits `hidden @ weight.T`."
-    bits, wanted = _enough_bits(), [t.requires_grad and is_grad_enabled() for t in (hidden, weight)]
+    formats = arithmetic_for(hidden.storage)
+    wanted = [t.requires_grad and is_grad_enabled() for t in (hidden, weight)]
 
     def evaluate() -> tuple[Any, list[Array | None]]:
         dx, dw = (kernels.zeros_like(t.data) if wants else None for t, wants in zip((hidden, weight), wanted))
         if isinstance(score, CrossEntropyScore) and dw is None and kernels.has_slabs(storage_of(weight)):
-            return kernels.frozen_head(hidden.data, storage_of(weight), score.labels, dx, bits), [dx, dw]
-        return _by_tokens(hidden.data, weight, score, dx, dw, bits), [dx, dw]
+            operands = formats.forward, formats.backward
+            return kernels.frozen_head(hidden.data, storage_of(weight), score.labels, dx, *operands), [dx, dw]
+        return _by_tokens(hidden.data, weight, score, dx, dw, formats), [dx, dw]
 
     loss, *unspent = evaluate()
 

@@ -66,7 +66,7 @@ class Parameter(Tensor):
             self.storage = self.storage.decoded()
         Tensor.requires_grad.__set__(self, wanted)  # type: ignore[attr-defined]
 
-    def saved(self) -> SavedTensor:
+    def saved(self, format: str | None = None) -> SavedTensor:
         "A rule holds the parameter and not its array, so nothing decoded outlives its use."
         return lambda: self.data
 

@@ -4,22 +4,19 @@ from . import affine, blocks, k_quants, nf4  # noqa: F401  (each adds its format
 from . import compiler, packed_attention, products, rowwise, scatter, stored, updates
 from .compiler import SIMD, Array, cache_folder
 from .devices import (
-    chunk_scale,
+    any_without_sync,
     as_array,
-    to_device_of,
-    choose_device,
+    chunk_scale,
     device_of,
     dispatched,
-    any_without_sync,
     gpu,
-    saved_dtype,
-    precision,
-    to_device,
+    to_device_of,
     to_host,
-    token_budget,
 )
 from .head import frozen_head, has_slabs
-from .products import Tuning, automatic_arithmetic, tuning, use_blas
+from .opening import choose_device, to_device, token_budget
+from .precisions import PRECISIONS, Arithmetic, arithmetic_for, precision, products_in_words
+from .products import Tuning, tuning, use_blas
 from .scatter import zeros
 from .stored import BYTES_PER_VALUE, Stored
 from .threads import get_num_threads, set_num_threads
@@ -47,32 +44,14 @@ softmax = dispatched(rowwise.softmax)
 sum_of_squares = dispatched(updates.sum_of_squares)
 zeros_like = dispatched(scatter.zeros_like)
 
+
+def automatic_arithmetic(device: str) -> str:
+    return products_in_words("auto", device)
+
+
 __all__ = [
-    "BYTES_PER_VALUE",
-    "SIMD",
-    "Array",
-    "Stored",
-    "Tuning",
-    "add",
-    "chunk_scale",
-    "as_array",
-    "automatic_arithmetic",
-    "to_device_of",
-    "cache_folder",
-    "choose_device",
-    "device_of",
-    "get_num_threads",
-    "frozen_head",
-    "any_without_sync",
-    "gpu",
-    "has_slabs",
-    "saved_dtype",
-    "precision",
-    "set_num_threads",
-    "to_device",
-    "to_host",
-    "token_budget",
-    "tuning",
-    "use_blas",
-    "zeros",
-]
+    "BYTES_PER_VALUE", "PRECISIONS", "SIMD", "Arithmetic", "Array", "Stored", "Tuning", "add", "any_without_sync",
+    "arithmetic_for", "as_array", "cache_folder", "choose_device", "chunk_scale", "device_of", "frozen_head",
+    "get_num_threads", "gpu", "has_slabs", "precision", "products_in_words", "set_num_threads", "to_device",
+    "to_device_of", "to_host", "token_budget", "tuning", "use_blas", "zeros",
+]  # fmt: skip

@@ -48,7 +48,7 @@ def _extremes(i: int, _: Scratch, x: Rows, group: int, low: OutRows, high: OutRo
             least, most, spoiled = less(run, least, run, least), less(most, run, run, most), spoiled + run * 0
         low[i, g], high[i, g] = lowest(least), highest(most) + summed(spoiled)
 
-
+# %% ../../nbs/01_kernels/19_affine.ipynb #e01f8dbe
 _, _put_two = field(2)
 _, _put_four = field(4)
 _, _put_eight = field(8)
@@ -56,16 +56,8 @@ _, _put_eight = field(8)
 
 @parallel
 def _round_row(
-    i: int,
-    scratch: Scratch,
-    x: Rows,
-    group: int,
-    bits: int,
-    scales: Rows,
-    zeros: Rows,
-    out: OutBytes,
-    errors: OutRows,
-) -> None:
+    i: int, scratch: Scratch, x: Rows, group: int, bits: int, scales: Rows, zeros: Rows, out: OutBytes, errors: OutRows
+) -> None:  # fmt: skip
     codes, row = carve(scratch, 0, 1, x.shape[1])[0], out[i]
     for g in range(scales.shape[1]):
         values, target = x[i, g * group : (g + 1) * group], codes[g * group : (g + 1) * group]

@@ -71,7 +71,7 @@ def _readers(name: str, get: Callable[..., Any], runs: int, size: int) -> tuple[
 
     return kernel(named(decoder, name)), parallel(named(dot, name))
 
-
+# %% ../../nbs/01_kernels/16_blocks.ipynb #a32688b8
 def _writer(name: str, put: Callable[..., Any], values: int, size: int, limit: float) -> Any:
     def encoder(
         item: int, scratch: Scratch, data: Bytes, code: Ints, width: int, out: OutBytes, faults: OutFloats
@@ -92,19 +92,11 @@ def _writer(name: str, put: Callable[..., Any], values: int, size: int, limit: f
 
     return parallel(named(encoder, name))
 
-
+# %% ../../nbs/01_kernels/16_blocks.ipynb #61cd4307
 class Blocks(NumberFormat):
     "A format in which each `values` neighbours in a row take `size` bytes."
 
-    def __init__(
-        self,
-        name: str,
-        values: int,
-        size: int,
-        limit: float,
-        get: Callable[..., Any],
-        put: Callable[..., Any],
-    ) -> None:
+    def __init__(self, name: str, values: int, size: int, limit: float, get: Any, put: Any) -> None:
         self.name, self.values, self.size = name, values, size
         self.decoder, self.dot = _readers(name, inlined(named(get, name)), values // 32, size)
         self._encoder = _writer(name, inlined(named(put, name)), values, size, limit)
@@ -149,7 +141,7 @@ def inverse(d: float) -> Any:
     "`1 / d`, or 0."
     return np.float32(1 / d if d else 0)
 
-
+# %% ../../nbs/01_kernels/16_blocks.ipynb #882874e9
 def _small(name: str) -> Blocks:
     bits, has_least = int(name[1]), name.endswith("1")
     head, middle, top = 4 if has_least else 2, 1 << bits - 1, (1 << bits) - 1

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Array', 'Floats', 'OutFloats', 'Rows', 'OutRows', 'View', 'OutView', 'Line', 'OutLine', 'Ints', 'Bytes', 'SIMD',
-           'WIDTH', 'CPU', 'FEATURES', 'argument_types', 'instruction_set', 'cache_folder', 'Kernel', 'kernel',
-           'helper', 'named', 'rows']
+           'WIDTH', 'CPU', 'FEATURES', 'argument_types', 'instruction_set', 'source_hash', 'cache_folder', 'Kernel',
+           'kernel', 'helper', 'named', 'rows']
 
 # %% ../../nbs/01_kernels/00_compiler.ipynb #3ef079b1
 import functools
@@ -13,6 +13,7 @@ import hashlib
 import inspect
 import math
 import os
+import re
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -63,16 +64,24 @@ CPU = _TARGET[1]
 FEATURES = {flag[1:] for flag in _TARGET[2].split(",") if flag.startswith("+")}
 
 # %% ../../nbs/01_kernels/00_compiler.ipynb #d1d9485e
+_NOT_CODE = re.compile(r'^ *(#.*)?\n|(?<=:\n) +"[^"\n]*"\n|\A""".*"""\n', re.MULTILINE)
+
+
+def source_hash(folder: Path, *more: Any) -> str:
+    "A hash of the code in a folder's exported modules, and of `more`."
+    code = [_NOT_CODE.sub("", file.read_text("utf-8")) for file in sorted(folder.glob("[!_]*.py"))]
+    return hashlib.sha256("".join([repr(more), *code]).encode()).hexdigest()[:16]
+
+
 @functools.cache
 def cache_folder() -> Path:
     "Where what was compiled or measured for these kernels on this machine is kept."
-    digest = hashlib.sha256(repr((_TARGET, WIDTH, numba.__version__, sys.version_info[:2])).encode())
-    for file in sorted(Path(inspect.getfile(say)).parents[1].glob("kernels/*.py")):
-        digest.update(file.read_bytes())
+    source = Path(inspect.getfile(say)).parents[1] / "kernels"
+    name = source_hash(source, _TARGET, WIDTH, numba.__version__, sys.version_info[:2])
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("NUMBA_CACHE_DIR") or home) / "entrenar" / digest.hexdigest()[:16]
+    return Path(os.environ.get("NUMBA_CACHE_DIR") or home) / "entrenar" / name
 
-
+# %% ../../nbs/01_kernels/00_compiler.ipynb #708ba13c
 @functools.cache
 def _announce() -> None:
     say(f"Compiling kernels for this CPU ({SIMD}). It takes under a minute, and they are kept for next time.")
@@ -80,9 +89,8 @@ def _announce() -> None:
 
 class _Cache(caching.FunctionCache):
     def __init__(self, name: str, folder: Path) -> None:
-        self._impl = object.__new__(
-            caching.CompileResultCacheImpl
-        )  # only its converters, not its search for a folder
+        # Only its converters are wanted, not its search for a folder.
+        self._impl = object.__new__(caching.CompileResultCacheImpl)
         self._cache_path = folder
         self._cache_file = caching.IndexDataCacheFile(str(folder), name, source_stamp=0)
 
@@ -130,7 +138,7 @@ class Kernel(registry.CPUDispatcher):
         self.compiled()
         return super().get_call_template(args, kws)
 
-
+# %% ../../nbs/01_kernels/00_compiler.ipynb #347989f1
 def kernel(function: Callable[..., Any]) -> Kernel:
     "Compile `function` to be called from Python."
     return Kernel(function, argument_types(function)).cache_as(function)

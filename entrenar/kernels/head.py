@@ -40,28 +40,32 @@ def _fold(t: int, _: Scratch, logits: OutRows, labels: Ints, top: int, so_far: O
     if len(dx):
         rescale(dx[t], fade)
 
-
-def _over_slabs(x: Array, w: Stored, labels: Array, dx: Array | None, bits: int) -> Array:
+# %% ../../nbs/01_kernels/12_head.ipynb #acc03f19
+def _over_slabs(x: Array, w: Stored, labels: Array, dx: Array | None, forward: str, backward: str) -> Array:
     so_far = np.tile(np.array([-1e30, 0, 0], np.float32), (len(x), 1))
     for top in range(0, len(w.data), WORDS):
         slab = Stored(data := w.data[top : top + WORDS], w.format, (len(data), w.shape[1]))
-        weights = matmul(x, slab, True, bits=bits)
+        weights = matmul(x, slab, True, operands=forward)
         _fold(len(x), weights, labels, top, so_far, weights[:0] if dx is None else dx, grain=8)
         if dx is not None:
-            matmul(weights, slab, add_to=dx, bits=bits)
+            matmul(weights, slab, add_to=dx, operands=backward)
     losses = np.log(so_far[:, 1]) + (so_far[:, 0] - so_far[:, 2])
     if dx is not None:
         dx[:] = dx / so_far[:, 1:2] + np.expm1(-losses)[:, None] * w.take(labels)
     return losses
 
 
-def frozen_head(x: Array, weight: Array | Stored, labels: Array, dx: Array | None, bits: int) -> float:
+def frozen_head(
+    x: Array, weight: Array | Stored, labels: Array, dx: Array | None, forward: str, backward: str
+) -> float:
     "The summed cross-entropy of `x @ weight.T`. If `dx` is given, as zeros, it is filled with the gradient."
     w, labels, count = Stored.of(weight), np.ascontiguousarray(labels, np.int64), -(-len(x) // TOKENS)
     if labels.shape != x.shape[:1] or not np.all((labels >= 0) & (labels < w.shape[0])):
         raise IndexError(f"Each of the {len(x)} rows needs one label from 0 to {w.shape[0] - 1}.")
     runs = [slice(len(x) * i // count, len(x) * (i + 1) // count) for i in range(count)]
     return sum(
-        _over_slabs(x[run], w, labels[run], None if dx is None else dx[run], bits).sum(dtype=np.float64)
+        _over_slabs(x[run], w, labels[run], None if dx is None else dx[run], forward, backward).sum(
+            dtype=np.float64
+        )
         for run in runs
     )

@@ -100,7 +100,7 @@ def _round_pair(x: Run, step: float, drop: float, d: float, dm: float, top: int)
             best, choice = error, trial
     return s + choice % 2, m + choice // 2
 
-
+# %% ../../nbs/01_kernels/17_k_quants.ipynb #e8496f25
 def _with_least(name: str) -> Blocks:
     bits = int(name[1])
     size, top = 16 + 32 * bits, (1 << bits) - 1
@@ -153,7 +153,7 @@ def _get_six(row: ByteRow, at: int, run: int) -> Run:
     low, low_shift, high, high_shift = _places(at, run)
     return (_get_four(row, low, low_shift) + 16 * _get_two(row, high, high_shift) - 32) * _steps(row, at, run)
 
-
+# %% ../../nbs/01_kernels/17_k_quants.ipynb #ea45f5e4
 @inlined
 def _best_scale(x: Run, d: float) -> float:
     weights, low, high = _importance(x), lowest(x), highest(x)

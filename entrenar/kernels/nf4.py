@@ -102,7 +102,7 @@ def _decode(data: Bytes, code: Ints, top: int, left: int, out: OutView) -> None:
             for at in range(start, start + len(target)):
                 target[at - start] = _PAIRS[row[at >> 1], at & 1] * _scale(row, at >> 6, blocks, double)
 
-
+# %% ../../nbs/01_kernels/18_nf4.ipynb #68bd4651
 class NF4(NumberFormat):
     "NF4, with or without double quantization."
 

@@ -29,9 +29,7 @@ class MaskOptions(NamedTuple):
     ahead: int = 0
     dropout: float = 0.0
     keys: Array = np.empty(0, np.int64)
-    key_offsets: Array | None = (
-        None  # where each sequence's keys start, if they are not its own tokens' alone
-    )
+    key_offsets: Array | None = None  # where each sequence's keys start, if it has more than its own
 
 
 CAUSAL = MaskOptions()
@@ -44,9 +42,6 @@ def _hide(row: OutLine, start: int, stop: int) -> None:
     row[max(0, stop) :] = -np.inf
 
 # %% ../../nbs/01_kernels/11_attention.ipynb #dbaa9dec
-KEYS, QUERIES, LARGEST_HEAD = 288, 48, 1024
-
-
 @helper
 def _copy(source: View, target: OutView) -> None:
     for i in range(len(source)):
@@ -59,6 +54,9 @@ def _clear(target: OutView) -> None:
     for i in range(len(target)):
         for j in range(0, target.shape[1], WIDTH):
             store(target[i], j, splat(0))
+
+# %% ../../nbs/01_kernels/11_attention.ipynb #dcfd45ed
+KEYS, QUERIES, LARGEST_HEAD = 288, 48, 1024
 
 
 @helper
@@ -93,7 +91,7 @@ def _attend(
     for t in range(len(q)):
         rescale(out[t], 1 / peaks[1, t])
 
-
+# %% ../../nbs/01_kernels/11_attention.ipynb #9bd93fa4
 @parallel
 def _forward(
     item: int, scratch: Scratch, q: Rows, k: Rows, v: Rows, offsets: Ints, key_offsets: Ints, size: int, out: OutRows, peaks: OutRows,
@@ -109,7 +107,7 @@ def _forward(
         peaks[2 * head : 2 * head + 2, start:stop], head, window, ahead, dropout, keys[start:stop],
     )  # fmt: skip
 
-
+# %% ../../nbs/01_kernels/11_attention.ipynb #7296eb26
 def check_attention(
     q: Array, k: Array, v: Array, offsets: Array, head_size: int, mask_options: MaskOptions
 ) -> Array:
@@ -140,18 +138,8 @@ def attention(
     heads, key_offsets = q.shape[1] // head_size, check_attention(q, k, v, offsets, head_size, mask_options)
     out, peaks = np.empty(q.shape, np.float32), np.zeros((2 * heads, len(q)), np.float32)
     peaks[::2] = -1e30  # finite, since a query may see nothing of its first block
-    _forward(
-        (len(offsets) - 1) * heads,
-        rows(q),
-        rows(k),
-        rows(v),
-        offsets,
-        key_offsets,
-        head_size,
-        out,
-        peaks,
-        *mask_options[:4],
-    )
+    items, arrays = (len(offsets) - 1) * heads, map(rows, (q, k, v))
+    _forward(items, *arrays, offsets, key_offsets, head_size, out, peaks, *mask_options[:4])
     return out, peaks[::2] + np.log(peaks[1::2])
 
 # %% ../../nbs/01_kernels/11_attention.ipynb #bda169ef
@@ -167,7 +155,7 @@ def _score_gradients(p: OutLine, ds: OutLine, d_out: View, out: View, t: int, lo
         store(p, j, weight)
         store(ds, j, weight * (load(ds, j) - delta))
 
-
+# %% ../../nbs/01_kernels/11_attention.ipynb #fecc5522
 @helper
 def _attend_backward(
     scratch: Scratch, d_out: View, q: View, k: View, v: View, out: View, log_sums: View,
@@ -227,7 +215,7 @@ def _backward(
             head, window, ahead, dropout, keys[tokens],
         )  # fmt: skip
 
-
+# %% ../../nbs/01_kernels/11_attention.ipynb #ffd89482
 def attention_backward(
     d_out: Array, q: Array, k: Array, v: Array, out: Array, log_sums: Array, offsets: Array, head_size: int,
     mask_options: MaskOptions = CAUSAL,
@@ -235,18 +223,8 @@ def attention_backward(
     "The gradients of `attention` with respect to `q`, `k` and `v`."
     key_offsets = check_attention(q, k, v, offsets, head_size, mask_options)
     dq, dk, dv = (np.empty(x.shape, np.float32) for x in (q, k, v))
-    order = np.argsort(offsets[:-1] - offsets[1:])  # longest first, so that the threads finish together
+    order = np.argsort(offsets[:-1] - offsets[1:])
     arrays = map(rows, (d_out, q, k, v, out, log_sums))
-    _backward(
-        len(order) * k.shape[1] // head_size,
-        *arrays,
-        offsets,
-        key_offsets,
-        order,
-        head_size,
-        dq,
-        dk,
-        dv,
-        *mask_options[:4],
-    )
+    items = len(order) * k.shape[1] // head_size
+    _backward(items, *arrays, offsets, key_offsets, order, head_size, dq, dk, dv, *mask_options[:4])
     return dq, dk, dv

@@ -26,7 +26,7 @@ def record_call(function: Callable[..., Any], *arguments: Any) -> None:
         calls.append((function, arguments))
 
 
-def _noting(calls: Calls | None, function: Callable[..., Array], *arguments: Any) -> Array:
+def _recording(calls: Calls | None, function: Callable[..., Array], *arguments: Any) -> Array:
     token = _calls.set(calls)
     try:
         return function(*arguments)
@@ -38,7 +38,7 @@ def record_result(function: Callable[..., Array], *arguments: Any) -> Array:
     "Call a function that returns a new array."
     if (calls := _calls.get()) is None:
         return function(*arguments)
-    out = _noting(None, function, *arguments)
+    out = _recording(None, function, *arguments)
     calls.append((lambda: np.copyto(out, function(*arguments)), ()))
     return out
 
@@ -53,7 +53,7 @@ class Replay:
     def __call__(self, label: object) -> Array:
         "`label` must differ when the inputs do."
         if self._calls == []:
-            self._label, self._out = label, _noting(self._calls, self.function)
+            self._label, self._out = label, _recording(self._calls, self.function)
             return self._out
         if self._calls is None or (label == self._label and not self.trusted):
             return self.function()

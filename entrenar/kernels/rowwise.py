@@ -65,7 +65,7 @@ def _norm_backward(
     for i in range(0, len(weight), WIDTH):
         store(dx[t], i, r * (load(dy[t], i) * load(weight, i) - shift - pull * (load(x[t], i) - mean)))
 
-
+# %% ../../nbs/01_kernels/10_rowwise.ipynb #9e4b915a
 def norm(x: Array, weight: Array, eps: float, centre: bool = False, bias: Array | None = None) -> Array:
     "Normalise the last axis of `x`, scale it by `weight`, and add any `bias`."
     out, added = np.empty(x.shape, np.float32), np.empty(0, np.float32) if bias is None else bias.ravel()
@@ -113,7 +113,7 @@ def _share(x: Vector, kind: int) -> tuple[Vector, Vector]:
     sigmoid = 1 / (1 + exp(0 - x * (linear + cubic * x * x)))
     return sigmoid, sigmoid * (1 - sigmoid) * (linear + 3 * cubic * x * x)
 
-
+# %% ../../nbs/01_kernels/10_rowwise.ipynb #d53af95d
 @parallel
 def _activate(t: int, _: Scratch, x: Rows, up: Rows, kind: int, out: OutRows) -> None:
     for i in range(0, out.shape[1], WIDTH):
@@ -177,7 +177,7 @@ def rescale(row: OutLine, factor: float) -> None:
     for i in range(0, len(row), WIDTH):
         store(row, i, factor * load(row, i))
 
-
+# %% ../../nbs/01_kernels/10_rowwise.ipynb #788a344e
 @parallel
 def _softmax(t: int, _: Scratch, logits: OutRows, log_sums: OutFloats) -> None:
     peak = peak_of(logits[t], -np.inf)

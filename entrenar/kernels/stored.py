@@ -91,7 +91,7 @@ NUMBER_FORMATS: dict[str, Callable[[str], NumberFormat]] = {}  # by a pattern fo
 
 @functools.cache
 def packing_of(format: str) -> NumberFormat | None:
-    "The packing of this name, if there is one."
+    "The quantized number format of this name, if there is one."
     return next(
         (make(format) for pattern, make in NUMBER_FORMATS.items() if re.fullmatch(pattern, format)), None
     )
@@ -136,7 +136,7 @@ def decode(data: Bytes, code: Ints, top: int, left: int, out: OutView) -> None:
 def _decode_row(i: int, _: Scratch, data: Bytes, code: Ints, chosen: Ints, out: OutRows) -> None:
     decode(data, code, chosen[i], 0, out[i : i + 1])
 
-# %% ../../nbs/01_kernels/05_stored.ipynb #bccf73d2
+# %% ../../nbs/01_kernels/05_stored.ipynb #9d0c5cfc
 def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
     "The height and width of an array whose leading axes are run together."
     *leading, width = shape or (1,)
@@ -149,6 +149,14 @@ def layout(format: str, shape: tuple[int, ...]) -> tuple[int, int]:
     return number_format.layout(height, width) if number_format else (height, width * BYTES_PER_VALUE[format])
 
 
+@functools.lru_cache(maxsize=1024)
+def _packed_code(format: str, shape: tuple[int, ...]) -> Array:
+    number_format: Any = packing_of(format)
+    compiled = number_format.decoder.compiled()
+    address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
+    return np.array([address, *number_format.settings(*as_matrix(shape))], np.int64)
+
+# %% ../../nbs/01_kernels/05_stored.ipynb #bccf73d2
 @dataclass(frozen=True, eq=False)
 class Stored:
     "An array kept as bytes in a number format."
@@ -198,24 +206,12 @@ class Stored:
         owner: Any = self.data
         while isinstance(owner, np.ndarray | memoryview):
             owner = owner.obj if isinstance(owner, memoryview) else owner.base
-        if (
-            isinstance(owner, mmap.mmap)
-            and hasattr(mmap, "MADV_DONTNEED")
-            and memoryview(owner).readonly
-            and self.data.size
-        ):
+        mapped = isinstance(owner, mmap.mmap) and memoryview(owner).readonly
+        if mapped and hasattr(mmap, "MADV_DONTNEED") and self.data.size:
             start = self.data.ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data
             owner.madvise(
                 mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, start % mmap.PAGESIZE + self.data.size
             )
-
-
-@functools.lru_cache(maxsize=1024)
-def _packed_code(format: str, shape: tuple[int, ...]) -> Array:
-    number_format: Any = packing_of(format)
-    compiled = number_format.decoder.compiled()
-    address = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
-    return np.array([address, *number_format.settings(*as_matrix(shape))], np.int64)
 
 # %% ../../nbs/01_kernels/05_stored.ipynb #f691647b
 _Shorts = Annotated[Array, types.uint16[:, ::1]]

@@ -53,7 +53,7 @@ def _call(_: Any, address: Any, item: Any, scratch: Any, arguments: Any) -> Any:
 
     return types.none(*[types.int64] * 4), generate
 
-
+# %% ../../nbs/01_kernels/03_threads.ipynb #3713bbca
 @helper
 def _start(board: Board, lane: int) -> int:
     "The first chunk of a lane."
@@ -154,7 +154,7 @@ class _Pool:
                 self.bell.set()
             launch(self.board, self.scratch[0], items, grain, arguments)
 
-
+# %% ../../nbs/01_kernels/03_threads.ipynb #0d9160a7
 _pool = _Pool(_default_threads())
 
 
@@ -208,7 +208,7 @@ def _bind(_: Any, body: Any, arguments: Any) -> Any:
 
     return types.UniTuple(types.int64, 2)(body, arguments), generate
 
-
+# %% ../../nbs/01_kernels/03_threads.ipynb #74472216
 def parallel(function: Callable[..., None]) -> Callable[..., None]:
     "Turn `function(item, scratch, *arguments)` into `run(items, *arguments, grain=1)`, which covers every item."
     body = helper(function)
@@ -227,7 +227,7 @@ def parallel(function: Callable[..., None]) -> Callable[..., None]:
 
     return run
 
-
+# %% ../../nbs/01_kernels/03_threads.ipynb #ae51bf51
 @intrinsic
 def carve(_: Any, scratch: Any, start: Any, height: Any, width: Any) -> Any:
     "A matrix in this thread's scratch memory, `start` floats in."

@@ -64,7 +64,7 @@ def tiled(name: str, step: Kernel, finish: Kernel = _as_summed, stride: int = 1,
 
     return helper(named(multiply, name))
 
-
+# %% ../../nbs/01_kernels/06_tiles.ipynb #84d28e29
 @helper
 def _step(sums: Vector, a: Line, b: View, k: int, j: int) -> Vector:
     return sums + load_one(a, k) * load_padded(b[k], j)

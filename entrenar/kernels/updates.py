@@ -63,7 +63,7 @@ def sgd(
             step = step + momentum * v if nesterov else v
         store(weight, at, w - lr * step)
 
-
+# %% ../../nbs/01_kernels/13_updates.ipynb #b988ae50
 @elementwise
 def adam(
     chunk: int, _: Scratch, weight: OutFloats, gradient: Floats, mean: OutFloats, square: OutFloats, most: OutFloats,
@@ -80,7 +80,7 @@ def adam(
             store(most, at, v)
         store(weight, at, shrink * w - lr * m / (sqrt(v) * correction + eps))
 
-
+# %% ../../nbs/01_kernels/13_updates.ipynb #53dfccfe
 @elementwise
 def rmsprop(
     chunk: int, _: Scratch, weight: OutFloats, gradient: Floats, square: OutFloats, mean: OutFloats,

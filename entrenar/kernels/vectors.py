@@ -79,7 +79,7 @@ def lowering(function: Any, result: Any, *wanted: Any) -> Callable[[Callable[...
 
     return register
 
-
+# %% ../../nbs/01_kernels/01_vectors.ipynb #4e0347a3
 def llvm(builder: Any, name: str, result: Any, *arguments: Any, **flags: Any) -> Any:
     "Call one of LLVM's own functions."
     kind = ir.FunctionType(result, [argument.type for argument in arguments])
@@ -152,7 +152,7 @@ def store(array: Array, at: Any, x: Vector) -> None:
     "Write a vector at `at`. Lanes past the end are dropped."
     array[at] = x
 
-
+# %% ../../nbs/01_kernels/01_vectors.ipynb #0de83e56
 def _mask(builder: Any, left: Any, lanes: int) -> Any:
     numbers = ir.VectorType(INT, lanes)(list(range(lanes)))
     return builder.icmp_signed("<", numbers, spread(builder, builder.trunc(left, INT), lanes))
@@ -173,7 +173,7 @@ def emit_load(builder: Any, start: Any, left: Any, fill: Any) -> Any:
             builder.store(llvm(builder, name, fill.type, pointer, INT(1), mask, fill), result)
     return builder.load(result)
 
-
+# %% ../../nbs/01_kernels/01_vectors.ipynb #0414b7ef
 @lowering(load, VECTOR, types.Array, types.int64)
 @lowering(load, VECTOR, types.Array, types.int64, VECTOR)
 def _load(builder: Any, array: Any, at: Any, fill: Any = None) -> Any:
@@ -191,7 +191,7 @@ def _load_padded(builder: Any, array: Any, at: Any) -> Any:
 def _load_one(builder: Any, array: Any, at: Any) -> Any:
     return spread(builder, builder.load(builder.gep(array.data, [at])), WIDTH)
 
-
+# %% ../../nbs/01_kernels/01_vectors.ipynb #aac570cb
 def prefetch(array: Array, at: int) -> None:
     "Start to bring a place into cache. It may lie past the array's end."
 

@@ -18,7 +18,7 @@ from .. import kernels, nn
 from ..base.errors import InputError, say
 from ..base.files import read_json, write_json
 from ..data.batches import digest
-from ..kernels import Stored, Tuning
+from ..kernels import Arithmetic, Stored, Tuning
 
 # %% ../../nbs/17_training/06_tuner.ipynb #d8bfd4e4
 @contextmanager
@@ -40,13 +40,14 @@ def candidates(same_bits: bool) -> list[Tuning]:
     return [now, *widths] if same_bits else [now, *widths, *others, Tuning(blas=True)]
 
 
-def _seconds(choice: Tuning, weights: list[tuple[Stored, int]], tokens: int, bits: int) -> float:
+def _seconds(choice: Tuning, weights: list[tuple[Stored, int]], tokens: int, formats: Arithmetic) -> float:
     total = 0.0
     with tuned(choice):
         for weight, uses in weights:
             x = np.ones((tokens, weight.shape[1]), np.float32)
             started = time.perf_counter()
-            kernels.matmul(kernels.matmul(x, weight, True, bits=bits), weight, bits=bits)
+            y = kernels.matmul(x, weight, True, operands=formats.forward)
+            kernels.matmul(y, weight, operands=formats.backward)
             total += uses * (time.perf_counter() - started)
     return total
 
@@ -63,17 +64,20 @@ def _distinct_weights(model: nn.Module) -> list[tuple[Stored, int]]:
     return [(top, uses[shape] * shape[0] // top.shape[0]) for shape, top in tops.items()]
 
 
-def fastest(model: nn.Module, tokens: int, same_bits: bool = False, bits: int = 32) -> Tuning:
-    "The fastest way to compute the model's products on this many tokens, where `bits` are enough."
+def fastest(
+    model: nn.Module, tokens: int, same_bits: bool = False, precision: str | int = "float32"
+) -> Tuning:
+    "The fastest way to compute the model's products on this many tokens, under a `mixed_precision`."
+    formats = kernels.PRECISIONS[{"16": "auto", "32": "float32"}.get(str(precision), str(precision))].cpu
     weights, choices = _distinct_weights(model), candidates(same_bits)
     shapes = [(w.shape, w.format, uses) for w, uses in weights]
-    question = repr((shapes, tokens, bits, choices, kernels.get_num_threads())).encode()
+    question = repr((shapes, tokens, formats, choices, kernels.get_num_threads())).encode()
     memory = kernels.cache_folder() / f"tuning-{digest(np.frombuffer(question, np.uint8))}.json"
     with suppress(InputError, KeyError, IndexError, TypeError):
         return choices[read_json(memory)["fastest"]]
     say(f"Timing {len(choices)} ways to compute this model's products.")
     turns = sorted(choices * 4, key=lambda choice: choice.blas)
-    trials = [(choice, _seconds(choice, weights, tokens, bits)) for choice in turns]
+    trials = [(choice, _seconds(choice, weights, tokens, formats)) for choice in turns]
     times = [min(seconds for tried, seconds in trials if tried is choice) for choice in choices]
     best = int(np.argmin(times)) if min(times) < 0.98 * times[0] else 0
     with suppress(OSError):

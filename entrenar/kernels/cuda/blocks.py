@@ -76,7 +76,7 @@ def _q8_0(data: Bytes, row: int, column: int, width: int, numbers: Ints, levels:
     at = (row * width + column >> 5) * 34
     return _real(_signed(data, at + 2 + (column & 31))) * from_half(_short(data, at))
 
-
+# %% ../../../nbs/01_kernels_cuda/03_blocks.ipynb #dc1e89d4
 @helper
 def _six_bits(data: Bytes, at: int, part: int, which: int) -> Any:
     "A part's scale, or with `which` its least value."

@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from ... import kernels
 from ...base.errors import InputError, brief
+from ..backends import CPU, Backend, gathered
 from ..compiler import Array
-from .arrays import select
-from .products import GpuWeight, upload
-from ..devices import gpu, precision, to_host
+from . import arrays, packed_attention, products, rowwise, updates
+from ..devices import as_array, gpu, to_host
+from ..precisions import PRECISIONS, precision
 
 # %% ../../../nbs/01_kernels_cuda/08_checking.ipynb #ff481add
-def _products(x: Array, y: Array, weight: Any) -> Iterator[Array]:
+def _products(kernels: Backend, x: Array, y: Array, weight: Any) -> Iterator[Array]:
     yield kernels.matmul(x, weight, transposed=True, scale=0.5)
     yield kernels.matmul(x.T, y, add_to=weight.take(np.arange(32) % 5))
     offsets = np.array([0, 2, 5])
@@ -30,35 +30,35 @@ def _products(x: Array, y: Array, weight: Any) -> Iterator[Array]:
     yield from (out, *kernels.attention_backward(y, x, k, v, out, log_sums, offsets, 16))
 
 
-def _the_rest(x: Array, y: Array, weight: Any) -> Iterator[Array]:
+def _the_rest(kernels: Backend, x: Array, y: Array, weight: Any) -> Iterator[Array]:
     yield from (weight.decoded(), kernels.norm(x, y[0], 1e-5), kernels.norm_backward(y, x, y[0], 1e-5))
     yield from (kernels.activate("silu", x, y), *kernels.activate_backward(y, "silu", x, y))
     yield from (kernels.rotate(x, y[:, :4], y[:, 4:8]), kernels.dropout(x, np.arange(5), 0.5))
-    yield from (kernels.add_rows(x, np.arange(5) % 3, 4), kernels.as_array(kernels.sum_of_squares(x, y)))
+    yield from (kernels.add_rows(x, np.arange(5) % 3, 4), as_array(kernels.sum_of_squares(x, y)))
     logits, moved = x.copy(), x.copy()
     yield from (kernels.cross_entropy(logits, np.arange(5)), logits)
     kernels.adam(moved, y, x.copy(), x * x, y * y, 0.1, 0.0, 0.9, 0.1, 0.01, 1.0, 1e-8)
     yield moved
 
-
-Case = Callable[[Array, Array, Any], Iterator[Array]]
+# %% ../../../nbs/01_kernels_cuda/08_checking.ipynb #5371d916
+Case = Callable[[Backend, Array, Array, Any], Iterator[Array]]
 CASES: list[tuple[Case, str, float]] = [
     (_the_rest, "float32", 1e-4), (_products, "float32", 5e-3), (_products, "float16", 5e-3), (_products, "bfloat16", 4e-2),
 ]  # fmt: skip
 
 
-def _results(case: Case, format: str, inputs: list[Any]) -> list[Array]:
-    precision.set(format)
-    return [to_host(x) for x in case(*inputs)]
+def _results(backend: Backend, case: Case, format: str, inputs: list[Any]) -> list[Array]:
+    precision.set(PRECISIONS[format])
+    return [to_host(x) for x in case(backend, *map(backend.upload, inputs))]
 
 
-def self_check() -> None:
-    "Raise `InputError` unless the GPU agrees with the CPU."
+def self_check(backend: Backend) -> None:
+    "Raise `InputError` unless a back end agrees with the CPU's."
     x, y = np.random.default_rng(0).standard_normal((2, 5, 32), np.float32)
-    inputs = [x, y, kernels.encode(x + y, "bfloat16")]
+    inputs = [x, y, CPU.encode(x + y, "bfloat16")]
     for case, format, share in CASES:
-        expected = copy_context().run(_results, case, "float32", inputs)
-        found = copy_context().run(_results, case, format, list(map(upload, inputs)))
+        expected = copy_context().run(_results, CPU, case, "float32", inputs)
+        found = copy_context().run(_results, backend, case, format, inputs)
         for number, (ours, theirs) in enumerate(zip(found, expected, strict=True), 1):
             error = np.abs(ours - theirs).max() / np.abs(theirs).max()
             if not error <= share:  # NaN fails too
@@ -66,12 +66,13 @@ def self_check() -> None:
                     f"it failed its self-check: result {number} of {case.__name__[1:]} in {format} is {error:.2g} off the CPU's"
                 )
 
-
-def start(index: int, backend: Any) -> None:
-    "Send GPU arrays' work to `backend`, on GPU `index`, if that passes the check."
+# %% ../../../nbs/01_kernels_cuda/08_checking.ipynb #b6668767
+def start(index: int) -> None:
+    "Send GPU arrays' work to GPU `index`, if that passes the check."
     try:
-        gpu.types, gpu.kernels = (select(index), GpuWeight), backend
-        self_check()
+        gpu.types = arrays.select(index), products.GpuWeight
+        gpu.kernels = gathered(arrays, products, packed_attention, rowwise, updates)
+        self_check(gpu.kernels)
         gpu.name = f"cuda:{index}"
     except InputError:
         raise

@@ -9,7 +9,6 @@ __all__ = ['Floats', 'Shorts', 'Words', 'Bytes', 'Ints', 'Function', 'f32', 'exp
 
 # %% ../../../nbs/01_kernels_cuda/01_compiler.ipynb #8da3b797
 import functools
-import hashlib
 import inspect
 import math
 import re
@@ -21,15 +20,14 @@ from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Any, TypeVar
-from unittest import mock
 
 import numpy as np
 from numba import cuda
-from numba.cuda import extending, types
+from numba.cuda import dispatcher, extending, types
 
 from ...base.errors import InputError, say
 from ...base.files import atomic
-from ..compiler import Array, cache_folder
+from ..compiler import Array, cache_folder, source_hash
 from . import arrays
 
 # %% ../../../nbs/01_kernels_cuda/01_compiler.ipynb #b7aae8ed
@@ -77,7 +75,7 @@ def split(i: int, size: int) -> tuple[Any, Any]:
     whole = np.int64(np.uint32(i) // np.uint32(size))
     return whole, i - whole * size
 
-
+# %% ../../../nbs/01_kernels_cuda/01_compiler.ipynb #73e7cbb3
 def _for_float32(in_numpy: np.ufunc, compiled: Callable[[float], float]) -> Callable[[Any], Any]:
     "A function that keeps float32 as float32, both when it is compiled and in the simulator."
 
@@ -127,6 +125,16 @@ def largest(cells: Array, x: float) -> float:
     return _combine(cells, x, True)
 
 # %% ../../../nbs/01_kernels_cuda/01_compiler.ipynb #e8a525bf
+def _to_ptx(function: Callable[..., None], arguments: Any, capability: tuple[int, int]) -> str:
+    # For each helper numba asks the driver what the GPU is, and it has no option to be told instead.
+    from_driver, device = dispatcher.get_current_device, SimpleNamespace(compute_capability=capability)
+    dispatcher.get_current_device = lambda: device
+    try:
+        return cuda.compile_ptx(function, arguments, cc=capability, launch_bounds=MOST_THREADS)[0]
+    finally:
+        dispatcher.get_current_device = from_driver
+
+
 def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
     "Machine code for GPUs of one compute capability."
     from cuda.core import Linker, LinkerOptions, ObjectCode
@@ -134,13 +142,11 @@ def assemble(ptx: str, capability: tuple[int, int]) -> bytes:
     options = LinkerOptions(arch="sm_{}{}".format(*capability))
     return bytes(Linker(ObjectCode.from_ptx(ptx.encode()), options=options).link("cubin").code)
 
-
+# %% ../../../nbs/01_kernels_cuda/01_compiler.ipynb #02fd059b
 @functools.cache
 def _folder() -> Path:
-    digest = hashlib.sha256(metadata.version("numba-cuda").encode())
-    for file in sorted(Path(arrays.__file__).parent.glob("*.py")):
-        digest.update(file.read_bytes())
-    return cache_folder().parent / f"cuda-{digest.hexdigest()[:16]}"
+    name = source_hash(Path(arrays.__file__).parent, metadata.version("numba-cuda"))
+    return cache_folder().parent / f"cuda-{name}"
 
 
 @functools.cache
@@ -148,7 +154,7 @@ def _announce() -> None:
     say("Compiling kernels for this GPU. It takes under a minute, and they are kept for next time.")
 
 
-def _kept(path: Path, make: Callable[[], bytes]) -> bytes:
+def _cached(path: Path, make: Callable[[], bytes]) -> bytes:
     with suppress(OSError):
         saved = path.read_bytes()
         checksum, code = saved[:4], saved[4:]
@@ -176,7 +182,7 @@ def _passing(hint: Any) -> tuple[Any, Callable[[Any], Any]]:
 
     return types.CPointer(getattr(types, dtype.name)), pointer
 
-
+# %% ../../../nbs/01_kernels_cuda/01_compiler.ipynb #e7b5c2d4
 KERNELS: dict[str, "Kernel"] = {}
 
 
@@ -193,9 +199,7 @@ class Kernel:
 
     def ptx(self, capability: tuple[int, int]) -> str:
         "The kernel in NVIDIA's assembly."
-        device = SimpleNamespace(compute_capability=capability)  # numba would ask the driver, for each helper
-        with mock.patch("numba.cuda.dispatcher.get_current_device", lambda: device):
-            return cuda.compile_ptx(self.function, self.types, cc=capability, launch_bounds=MOST_THREADS)[0]
+        return _to_ptx(self.function, self.types, capability)
 
     def binary(self, capability: tuple[int, int]) -> tuple[bytes, str]:
         "The machine code, and the kernel's name within it."
@@ -206,7 +210,7 @@ class Kernel:
             return entry.encode() + b"\n" + assemble(ptx, capability)
 
         path = _folder() / "{}.sm_{}{}".format(self.name, *capability)
-        entry, _, code = _kept(path, make).partition(b"\n")
+        entry, _, code = _cached(path, make).partition(b"\n")
         return code, entry.decode()
 
     @functools.cached_property
@@ -236,7 +240,7 @@ class Kernel:
 
         FakeCUDAKernel(thread, device=False)[blocks, threads]()
 
-
+# %% ../../../nbs/01_kernels_cuda/01_compiler.ipynb #616dd21b
 def per_row(function: Callable[..., None]) -> Kernel:
     "Compile `function(height, width, ...)`, to run with a block for each row and a thread for every eight columns."
 

@@ -38,7 +38,7 @@ def _to_half(x: Any, size: Any) -> Any:
         return np.int64(f32(abs(x) + f32(0.5)).view(np.uint32)) & 0x7FF
     return 0x7E00 if size > 0x7F800000 else min(size - (112 << 23) + 0xFFF + (size >> 13 & 1) >> 13, 0x7C00)
 
-
+# %% ../../../nbs/01_kernels_cuda/02_halves.ipynb #1d46d67d
 @helper
 def get(wide: Floats, short: Shorts, kind: int, i: int) -> Any:
     "Element `i`, as float32."
@@ -60,7 +60,7 @@ def put(wide: Floats, short: Shorts, kind: int, i: int, x: Any) -> None:
     else:
         short[i] = sign | _to_half(x, size)
 
-
+# %% ../../../nbs/01_kernels_cuda/02_halves.ipynb #3c305cdf
 def held_as(x: Array, format: str) -> tuple[Array | None, Array | None, int]:
     "The three arguments that stand for an array in a format."
     return (x, None, 0) if format == "float32" else (None, x, KINDS[format])

@@ -34,11 +34,11 @@ from entrenar.kernels.cuda.compiler import (
     total,
 )
 from .halves import held_as, put
-from .products import operand_format
 from .rowwise import peak_and_mass, survival, words_of
 from ..packed_attention import CAUSAL, MaskOptions, check_attention
+from ..precisions import precision
 
-# %% ../../../nbs/01_kernels_cuda/06_attention.ipynb #425ab167
+# %% ../../../nbs/01_kernels_cuda/06_attention.ipynb #b4aa72c0
 QUERIES, SCORES_AT_ONCE = 512, 1 << 26
 
 
@@ -68,7 +68,7 @@ def pieces_of(queries: tuple[int, int], keys: tuple[int, int], window: int, ahea
         end = min(length, past + top + count + ahead)
         yield Piece(start + top, count, keys[0] + first, end - first, first, past + top - first, length)
 
-
+# %% ../../../nbs/01_kernels_cuda/06_attention.ipynb #a11ba55a
 def stacked(pieces: list[Piece], heads: int) -> Iterator[list[Piece]]:
     "Pieces of different sequences, in groups of like size."
     stack: list[Piece] = []
@@ -83,7 +83,7 @@ def stacked(pieces: list[Piece], heads: int) -> Iterator[list[Piece]]:
         stack.append(piece)
     yield stack
 
-
+# %% ../../../nbs/01_kernels_cuda/06_attention.ipynb #425ab167
 class Stack(NamedTuple):
     "A table of pieces on the GPU, and the sizes that they are padded to. Tensor cores want multiples of 8."
 
@@ -112,17 +112,9 @@ def plan(
 # %% ../../../nbs/01_kernels_cuda/06_attention.ipynb #f2c44488
 @per_row
 def _pad(
-    height: int,
-    width: int,
-    table: Ints,
-    side: int,
-    length: int,
-    size: int,
-    x: Floats,
-    wide: Floats,
-    short: Shorts,
-    kind: int,
-) -> None:
+    height: int, width: int, table: Ints, side: int, length: int, size: int, x: Floats,
+    wide: Floats, short: Shorts, kind: int,
+) -> None:  # fmt: skip
     for row in my_rows(height):
         piece, t = split(row, length)
         start = table[piece * FIELDS + side]
@@ -184,7 +176,7 @@ def _weigh(
         if stop and leads():
             log_sums[head * tokens + token] = peak + log(mass)
 
-
+# %% ../../../nbs/01_kernels_cuda/06_attention.ipynb #04ccd08b
 @per_row
 def _weigh_backward(
     height: int, width: int, table: Ints, heads: int, length: int, window: int, ahead: int, dropout: float, keys: Words,
@@ -210,7 +202,7 @@ def _weigh_backward(
             put(wide, short, kind, at + i, weight)
             put(d_wide, d_short, kind, at + i, d_score)
 
-# %% ../../../nbs/01_kernels_cuda/06_attention.ipynb #04ccd08b
+# %% ../../../nbs/01_kernels_cuda/06_attention.ipynb #48a9647a
 _OF_QUERIES, _OF_KEYS = 0, 2
 
 
@@ -218,7 +210,7 @@ class _Work:
     "The steps on one stack."
 
     def __init__(self, stack: Stack, q: Array, k: Array, size: int, mask_options: MaskOptions) -> None:
-        self.stack, self.size, self.format = stack, size, operand_format()
+        self.stack, self.size, self.format = stack, size, precision.get().cuda.forward
         self.matrices = len(stack.table) * k.shape[1] // size
         heads = q.shape[1] // size
         self.q, self.k = self.padded(q, _OF_QUERIES), self.padded(k, _OF_KEYS)
@@ -249,7 +241,7 @@ class _Work:
         "Write the queries' rows of `out`, or add to the keys'."
         _unpad(*self._layout(out, side), padded, out)
 
-
+# %% ../../../nbs/01_kernels_cuda/06_attention.ipynb #0ad5bab2
 def _steps(
     q: Array, k: Array, v: Array, offsets: Array, size: int, mask_options: MaskOptions
 ) -> Iterator[_Work]:
@@ -276,7 +268,7 @@ def attention(
         work.deliver(work.product(work.weights, work.padded(v, _OF_KEYS), (False, False)), _OF_QUERIES, out)
     return out, log_sums
 
-
+# %% ../../../nbs/01_kernels_cuda/06_attention.ipynb #7d56be8e
 def attention_backward(
     d_out: Array, q: Array, k: Array, v: Array, out: Array, log_sums: Array, offsets: Array, head_size: int,
     mask_options: MaskOptions = CAUSAL,

@@ -43,7 +43,7 @@ def sized(x: Array | None, size: int) -> Array | None:
         raise ValueError(f"Expected {size} values, and got shape {x.shape}.")
     return None if x is None else floats(x)
 
-
+# %% ../../../nbs/01_kernels_cuda/05_rowwise.ipynb #0e0a3e8b
 @helper
 def _moments(cells: Array, x: Floats, at: int, width: int, centre: int, eps: float) -> tuple[Any, Any]:
     "What to take away from the row that starts `at`, and what to multiply it by."
@@ -59,16 +59,8 @@ def _moments(cells: Array, x: Floats, at: int, width: int, centre: int, eps: flo
 
 @per_row
 def _norm(
-    height: int,
-    width: int,
-    x: Floats,
-    weight: Floats,
-    bias: Floats,
-    biased: int,
-    centre: int,
-    eps: float,
-    out: Floats,
-) -> None:
+    height: int, width: int, x: Floats, weight: Floats, bias: Floats, biased: int, centre: int, eps: float, out: Floats
+) -> None:  # fmt: skip
     cells = shared()
     for t in my_rows(height):
         mean, r = _moments(cells, x, t * width, width, centre, eps)
@@ -76,7 +68,7 @@ def _norm(
             y = (x[t * width + i] - mean) * r * weight[i]
             out[t * width + i] = y + bias[i] if biased else y
 
-
+# %% ../../../nbs/01_kernels_cuda/05_rowwise.ipynb #18e40461
 @per_row
 def _norm_backward(
     height: int, width: int, dy: Floats, x: Floats, weight: Floats, centre: int, eps: float, dx: Floats

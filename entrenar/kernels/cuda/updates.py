@@ -77,7 +77,7 @@ def _rmsprop(
             velocity[i] = step = step + momentum * velocity[i]
         weight[i] -= lr * step
 
-
+# %% ../../../nbs/01_kernels_cuda/07_updates.ipynb #e0a14ac8
 def _update(kernel: Kernel, slots: int, plain: Callable[..., None]) -> Callable[..., None]:
     "The wrapper for a kernel with this many state arrays. Weights that it cannot take go through CuPy's own operations."
 
