@@ -166,7 +166,7 @@ def both_ways(offsets, width, mask_options):
     return attend
 
 
-SIGHTS = {
+MASKS = {
     "causal": {},
     "sliding": {"window": 3},
     "two-way": {"ahead": ALL},
@@ -174,7 +174,7 @@ SIGHTS = {
 }
 
 
-@pytest.mark.parametrize("sight", SIGHTS)
+@pytest.mark.parametrize("mask_options", MASKS)
 def test_attention(size, mask_options, monkeypatch):
     monkeypatch.setattr(packed_attention, "QUERIES", 4 if size.small else 512)
     monkeypatch.setattr(gpus.in_simulator, "__defaults__", ((2, 2),))
@@ -183,7 +183,7 @@ def test_attention(size, mask_options, monkeypatch):
     )
     offsets, tokens = np.array(offsets), offsets[-1]
     mask_options = MaskOptions(
-        **SIGHTS[mask_options], keys=np.random.default_rng(0).integers(-(2**63), 2**63, size=tokens)
+        **MASKS[mask_options], keys=np.random.default_rng(0).integers(-(2**63), 2**63, size=tokens)
     )
 
     inputs = [normal(tokens, count * width, seed=i) for i, count in enumerate([*heads, heads[0]])]

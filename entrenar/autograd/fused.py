@@ -56,7 +56,9 @@ def linear(input: Any, weight: Tensor, bias: Tensor | None = None, update: LowRa
 
     shape, wants_dx, x = input.shape, input.requires_grad, input.saved() if weight.requires_grad else None
     formats, path = arithmetic_for(input.storage), update and _Path(update, input)
-    y = matmul(rows(input.data), storage_of(weight), True, operands=formats.forward, plus=path and path.plus)
+    y = matmul(
+        rows(input.data), storage_of(weight), True, operands=formats.forward, plus=path.plus if path else None
+    )
     if bias is not None:
         record_call(operator.iadd, y, bias.data)
 
