@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pandas
 import yaml
+from test_rows import CALLING
 
 import entrenar as en
 from entrenar.data.compressed import zstd
@@ -131,6 +132,28 @@ def _data():
         {"instruction": "red", "input": "cat", "output": "runs"}, {"prompt": "red", "completion": "cat"},
         {"conversations": [{"from": "human", "value": "red"}, {"from": "gpt", "value": [{"type": "text", "text": "cat"}]}]},
     ])  # fmt: skip
+    call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"x": "red"}'}}
+    tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {"x": {"type": "string"}}}}}
+    calls = [
+        {"tools": [tool], "system": "red", "chat_template_kwargs": {"enable_thinking": True}, "messages": [
+            {"role": "user", "content": [{"type": "text", "text": "red", "train": False}], "name": "cat"},
+            {"role": "assistant", "content": None, "tool_calls": [call], "weight": 1},
+            {"role": "tool", "tool_call_id": "a", "content": {"x": 1}},
+            {"role": "assistant", "content": "cat", "reasoning_content": "dog"},
+        ]},
+        {"tools": json.dumps([tool]), "conversations": [
+            {"from": "human", "value": "red"}, {"from": "function_call", "value": json.dumps(call["function"])},
+            {"from": "observation", "value": "dog"},
+            {"from": "gpt", "value": "cat", "train_detail": [{"begin_offset": 0, "end_offset": 1, "train": True}]},
+        ]},
+        {"prompt": [{"role": "user", "content": "red"}], "completion": [{"role": "assistant", "content": "<think>dog</think>cat"}]},
+        {"instruction": "red", "context": "dog", "response": "cat", "history": [["dog", "runs"]], "label": True},
+        {"segments": [{"text": "red", "label": False}, {"text": " cat", "label": True}]},
+        {"input_ids": [5, 6, 7, 8], "completion_mask": [0, 1, 0, 1], "seq_lengths": [2, 2], "position_ids": [0, 1, 0, 1]},
+    ]  # fmt: skip
+    write_rows("calls.jsonl", calls)
+    pandas.DataFrame(calls[:2]).to_csv("calls.csv")
+    Path("calls.jinja").write_text(CALLING)
     Path("chat.json").write_text(json.dumps(chats(3), indent=1))
     Path("plain.txt").write_text(" ".join(WORDS) + "\n\n" + " ".join(WORDS))
     rows = [
@@ -189,6 +212,7 @@ def _scores(model, data="rows.csv"):
 
 
 _CHECK, _DRY_RUN = "check tune --budgets budgets.toml", "train table.yaml --set data.source={} --dry-run"
+_CALLS = "train tune.yaml --set data.train={} --set data.chat_template=calls.jinja --set data.max_length=400 --dry-run"
 _TO_GGUF, _MERGE = "export llama -o out/m.gguf", "merge shards llama -o out/m"
 # For each reader: the files to damage, as patterns, and the commands to run then.
 READERS = {
@@ -227,6 +251,7 @@ READERS = {
             for name in ("rows.csv", "rows.jsonl", "rows.parquet")
         ],
     ],
+    "calls": [(name, [f"inspect {name}", _CALLS.format(name)]) for name in ("calls.jsonl", "calls.csv")],
     "compressed": [
         (name, [f"inspect {name}", *_scores("table", name)])
         for name in ("rows.xlsx", "rows.csv.gz", "rows.csv.zst", "rows.csv.bz2", "rows.csv.xz")

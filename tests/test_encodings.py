@@ -43,11 +43,18 @@ def test_valid_utf8_is_utf8_whatever_it_says(text, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("line", [1, 3, 9000])
-def test_a_damaged_byte_does_not_garble_the_rest(line, tmp_path):
+def test_a_damaged_byte_never_passes_in_silence(line, tmp_path, capsys):
     lines = [SAYINGS["cp1252"].encode()] * 9000
     lines[line - 1] = b"caf\xe9 noir"
+    read(tmp_path, b"\n".join(lines))
+    assert "read as cp1252, as in" in capsys.readouterr().err
     with pytest.raises(InputError, match=f"line {line}: this is not text in utf-8"):
-        read(tmp_path, b"\n".join(lines))
+        read(tmp_path, b"\n".join(lines), "utf-8")
+
+
+def test_a_code_page_that_shows_too_late_is_an_error_with_its_mend(tmp_path):
+    with pytest.raises(InputError, match=r"line 3000001: .*data\.encoding"):
+        read(tmp_path, b"nothing\n" * 3_000_000 + b"caf\xe9 noir")
 
 
 def test_a_named_encoding_is_obeyed(tmp_path):

@@ -64,7 +64,7 @@ BROKEN = {
     "deep.jsonl": (b'{"a": ' * 100_000, "line 1: .*nested too deeply"),
     "long.jsonl": (b'{"a": "' + b"x" * 2 * LARGEST_ROW + b'"}', "line 1: .*over the limit"),
     "long.csv": (b"a,b\n" + b"x" * 2 * LARGEST_ROW, "line 2: .*over the limit"),
-    "bytes.jsonl": ('{"a": "é"}\n'.encode() + b'{"a": "\xff"}\n', "line 2: this is not text"),
+    "bytes.jsonl": ('{"a": "é"}\n'.encode() + b'{"a": "\xc3', "line 2: this is not text"),
     "ragged.csv": (b"a,b\n1,2\n3,4\n1,2,3\n", "line 4: 3 cells under 2 columns"),
     "quote.csv": (b'a,b\n1,2\n3,4\n1,"2\n', "Close the quotes"),
     "twice.csv": (b"a,A\n1,2\n", "two columns are named"),

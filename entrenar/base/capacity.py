@@ -23,9 +23,7 @@ def _quotas(names: list[str], root: Path) -> Iterator[float]:
     yield math.inf
     for group in groups("memory", root):
         for name in names:
-            with suppress(
-                OSError, ValueError
-            ):  # no limit is "max" in version 2, and a huge number in version 1
+            with suppress(OSError, ValueError):  # no limit is "max" in version 2, and huge in version 1
                 yield int((group / name).read_text())
 
 

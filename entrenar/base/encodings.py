@@ -8,8 +8,6 @@ __all__ = ['codec_named', 'open_text']
 # %% ../../nbs/00_base/02_encodings.ipynb #96352572
 import codecs
 import io
-import itertools
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -22,31 +20,26 @@ from .spans import file_span
 
 # %% ../../nbs/00_base/02_encodings.ipynb #9a24fd85
 _COMMON = [
-    "utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "utf-32-be", "utf-32-le",
+    "ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32", "utf-32-be", "utf-32-le",
     "cp1250", "cp1251", "cp1252", "cp1253", "cp1254", "cp1255", "cp1256", "cp874", "koi8-r", "mac_roman",
     "gb18030", "big5hkscs", "cp932", "cp949", "euc_jis_2004",
 ]  # fmt: skip
+_HEAD = 20_000_000
 _MEND = "Save the file as UTF-8 or, for data, name its encoding in data.encoding or --encoding."
 
 
-def _evidence(file: IO[bytes]) -> bytes:
-    blocks = iter(lambda: file.read(2048), b"")
-    return b"".join(itertools.islice((block for block in blocks if not block.isascii() or 0 in block), 100))
-
-# %% ../../nbs/00_base/02_encodings.ipynb #da5f3266
-def _detected(evidence: bytes, path: Path, code_page: str | None) -> str:
-    found = chardet.detect(evidence, include_encodings=_COMMON, compat_names=False)["encoding"] or "utf-8"
-    if found.startswith("utf"):
-        return found
-    as_utf8 = evidence.decode(errors="replace")
-    if (broken := as_utf8.count("\ufffd")) <= len(re.findall("[^\0-\x7f]", as_utf8)) - broken:
-        return "utf-8"  # which stops at the damaged line
-    found = code_page or found
-    example = re.search(".{0,20}[^\0-\x7f].{0,30}", evidence.decode(found, "replace"))
-    say(f"{path}: read as {found}, as in {brief(example and example[0].strip())}. Is that wrong? {_MEND}")
+def _detected(head: bytes, path: Path, code_page: str | None) -> str:
+    found = chardet.detect(head, max_bytes=_HEAD, include_encodings=_COMMON, compat_names=False)["encoding"]
+    if not found or found.startswith(("ascii", "utf-8")):
+        return "utf-8"
+    if not found.startswith("utf"):  # a code page is a guess, so show some text to judge it by
+        found = code_page or found
+        at = len(head) - len(head.lstrip(bytes(range(128))))
+        example = head[max(at - 20, head.rfind(b"\n", 0, at) + 1) : at + 30].decode(found, "ignore")
+        say(f"{path}: read as {found}, as in {brief(example.strip())}. Is that wrong? {_MEND}")
     return found
 
-
+# %% ../../nbs/00_base/02_encodings.ipynb #da5f3266
 def codec_named(name: str) -> str:
     "Python's own name for an encoding."
     try:
@@ -56,7 +49,7 @@ def codec_named(name: str) -> str:
             f"{brief(name)} is not an encoding. Give one such as utf-8, cp1252 or shift_jis."
         ) from None
 
-
+# %% ../../nbs/00_base/02_encodings.ipynb #4845eff2
 @contextmanager
 def open_text(
     path: Path, encoding: str | None = None, opener: Callable[[Path], IO[bytes]] = lambda path: path.open("rb"),
@@ -65,7 +58,7 @@ def open_text(
     "Open a text file in whichever encoding and line ending it was saved. One that is not Unicode is in `code_page`, if that is known."
     try:
         with opener(path) as raw:
-            encoding = codec_named(encoding) if encoding else _detected(_evidence(raw), path, code_page)
+            encoding = codec_named(encoding) if encoding else _detected(raw.read(_HEAD), path, code_page)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from None
     codec = "utf-8-sig" if encoding == "utf-8" else encoding

@@ -45,7 +45,7 @@ def staged(path: Path) -> Iterator[Path]:
             with deferring_signals():
                 remove(partial)
 
-
+# %% ../../nbs/00_base/04_files.ipynb #ff0d10d6
 def flush(path: Path) -> None:
     "Wait until a file, or every file in a folder, is on the disk."
     for file in filter(Path.is_file, [path, *path.rglob("*")]):
@@ -62,7 +62,7 @@ def put_in_place(partial: Path, path: Path) -> None:
         partial.replace(path)
         remove(old)
 
-
+# %% ../../nbs/00_base/04_files.ipynb #36529696
 @contextmanager
 def atomic(path: PathLike) -> Iterator[Path]:
     "Yield a temporary path. The file or folder made there becomes `path` if the block ends well."

@@ -68,7 +68,7 @@ class AllocationWatch:
 
 watch = AllocationWatch()
 
-
+# %% ../../nbs/00_base/06_memory.ipynb #0deeb76b
 @contextmanager
 def compiling() -> Iterator[None]:
     "A block in which a kernel is compiled or loaded. Neither its time nor its memory is held against the step."

@@ -21,24 +21,21 @@ def _moved(value: Any, then: str, now: Path) -> Any:
         return {key: _moved(inner, then, now) for key, inner in value.items()}
     if isinstance(value, list):
         return [_moved(inner, then, now) for inner in value]
-    for home in (
-        (os.path.abspath(now), now.resolve()) if isinstance(value, str) and os.path.isabs(value) else ()
-    ):
+    is_path = isinstance(value, str) and os.path.isabs(value)
+    for home in (os.path.abspath(now), now.resolve()) if is_path else ():
         with suppress(ValueError):  # on Windows, no path leads to another drive
             way = os.path.relpath(value, then)
-            if os.path.exists(place := os.path.normpath(os.path.join(home, way))) or glob.glob(
-                way, root_dir=home
-            ):
+            place = os.path.normpath(os.path.join(home, way))
+            if os.path.exists(place) or glob.glob(way, root_dir=home):
                 return place
     return value
 
-
+# %% ../../nbs/00_base/13_moving.ipynb #01e20090
 def has_been_run(folder: Path) -> bool:
     "Whether a run has left its lock file or its summary in `folder`."
     with suppress(InputError):
-        return (folder / ".lock").exists() or {"format_version", "process"} <= read_json(
-            folder / "summary.json"
-        ).keys()
+        ours = {"format_version", "process"}
+        return (folder / ".lock").exists() or ours <= read_json(folder / "summary.json").keys()
     return False
 
 

@@ -18,7 +18,7 @@ import jinja2.utils
 from jinja2 import nodes
 from jinja2.runtime import LoopContext
 
-# %% ../../nbs/00_base/09_sandbox.ipynb #cb02bf58
+# %% ../../nbs/00_base/09_sandbox.ipynb #48d6f10d
 SECONDS, CHARACTERS = 5, 200_000_000
 
 
@@ -38,7 +38,7 @@ class _Allowance:
 
 _allowance: ContextVar[_Allowance] = ContextVar("allowance")
 
-
+# %% ../../nbs/00_base/09_sandbox.ipynb #cb02bf58
 def _size(value: Any) -> int:
     if isinstance(value, str | bytes):
         return len(value)
@@ -84,7 +84,7 @@ def _pay_first(name: str, subject: Any, arguments: Iterable[Any]) -> None:
         factors = [*factors, *map(int, re.findall(r"\d{1,18}", text))]
     _allowance.get().spend(size * max(factors))
 
-
+# %% ../../nbs/00_base/09_sandbox.ipynb #37a1e96f
 def _listed(values: Iterable[Any]) -> list[Any]:
     "A lazy sequence has no size until it is run."
     return [
@@ -110,9 +110,8 @@ def _instrument(tree: nodes.Template) -> None:
     def through(name: str, node: nodes.Node) -> nodes.Expr:
         return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
-    for node in list(
-        tree.find_all((nodes.For, nodes.Concat, nodes.List, nodes.Tuple, nodes.Pair, nodes.Assign))
-    ):
+    kinds = nodes.For, nodes.Concat, nodes.List, nodes.Tuple, nodes.Pair, nodes.Assign
+    for node in list(tree.find_all(kinds)):
         if isinstance(node, nodes.For):
             node.iter = through("_timed", node.iter)
         elif isinstance(node, nodes.Concat):
@@ -124,7 +123,7 @@ def _instrument(tree: nodes.Template) -> None:
         elif isinstance(node, nodes.List | nodes.Tuple) and getattr(node, "ctx", "load") == "load":
             node.items = [through("_paid", item) for item in node.items]
 
-
+# %% ../../nbs/00_base/09_sandbox.ipynb #acbed5e5
 class _Namespace(jinja2.utils.Namespace):
     def __repr__(self) -> str:  # its size can change after it is paid for
         return "<Namespace>"

@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['COMPRESSIONS', 'Sources', 'ending_of', 'named_format', 'format_of', 'listed', 'on_hub', 'is_pattern', 'local_files',
-           'present', 'names_files', 'frame_rows', 'record']
+           'present', 'names_files', 'frame_rows', 'plain', 'record']
 
 # %% ../../nbs/00_base/15_sources.ipynb #4f7f3eea
 import glob
+import math
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -42,7 +43,7 @@ def format_of(path: PathLike, format: str | None = None) -> str:
         raise InputError(f"{path}: cannot tell the format. Use {endings}, or set data.format.")
     return found
 
-# %% ../../nbs/00_base/15_sources.ipynb #17adeec2
+# %% ../../nbs/00_base/15_sources.ipynb #fb829c8b
 Sources = PathLike | Sequence[PathLike]
 _ABOUT = re.compile(r"(readme|licen[cs]e|dataset_(infos?|dict)|state)(\.\w+)?|~\$.*", re.IGNORECASE)
 
@@ -66,7 +67,7 @@ def _under(path: Path) -> list[Path]:
     found = glob.glob(pattern, root_dir=root, recursive=True)  # which passes over hidden names
     return sorted(filter(Path.is_file, {root / name for name in found}))
 
-
+# %% ../../nbs/00_base/15_sources.ipynb #17adeec2
 def local_files(name: PathLike, format: str | None = None) -> tuple[list[Path], list[Path]]:
     "The data files that a name stands for, in order, and the other files among them."
     if os.path.isfile(path := Path(name)):
@@ -101,19 +102,37 @@ def names_files(source: Any) -> TypeGuard[Sources]:
 
 def frame_rows(rows: Any) -> Iterable[Any]:
     "A DataFrame's rows as dictionaries. Any other rows are left as they are."
+    if hasattr(type(rows), "features"):  # a datasets.Dataset
+        return (record(row, number, padded=True) for number, row in enumerate(rows, 1))
     if not hasattr(frame := rows, "itertuples"):
         return rows
     frame = frame.reset_index([name for name in frame.index.names if name is not None and name not in frame])
     if frame.columns.has_duplicates:
         twice = frame.columns[frame.columns.duplicated()][0]
         raise InputError(f"The DataFrame has two columns named {brief(twice)}. Rename one.")
-    lines = frame.astype(object).where(frame.notna(), None).itertuples(index=False, name=None)
-    return (dict(zip(frame.columns, cells)) for cells in lines)
+    return (
+        dict(zip(frame.columns, cells)) for cells in frame.astype(object).itertuples(index=False, name=None)
+    )
+
+# %% ../../nbs/00_base/15_sources.ipynb #da85f34c
+def plain(value: Any, padded: bool = False) -> Any:
+    "`value` as a JSON file would hold it. If it is `padded`, its objects lose their nulls."
+    if hasattr(value, "tolist"):
+        value, padded = value.tolist(), True
+    if isinstance(value, dict):
+        return {str(k): plain(v, padded) for k, v in value.items() if v is not None or not padded}
+    if isinstance(value, list | tuple):
+        return [inner if type(inner) is int else plain(inner, padded) for inner in value]
+    missing = math.isnan(value) if isinstance(value, float) else type(value).__name__ in ("NAType", "NaTType")
+    return None if missing else value
 
 
-def record(row: Any, number: int) -> dict[str, Any]:
+def record(row: Any, number: int, padded: bool = False) -> dict[str, Any]:
     "A dictionary with plain Python values."
     if not hasattr(row, "keys"):
         mend = "Give a DataFrame, or a list of dictionaries from column to value."
         raise InputError(f"Row {number} is {brief(row)}. {mend}")
-    return {str(k): v.tolist() if hasattr(v, "tolist") else v for k, v in dict(row).items()}
+    try:
+        return {str(name): plain(value, padded) for name, value in dict(row).items()}
+    except RecursionError:
+        raise InputError(f"Row {number} is nested too deeply. Mend or remove it.") from None

@@ -80,7 +80,7 @@ class Totals:
     written: list[str] = field(default_factory=list)
     written_crc: int = 0
 
-
+# %% ../../nbs/00_base/01_spans.ipynb #019075f4
 class Tracer:
     "The spans of one process. `save` is called with it now and then, so that a killed run leaves a trace."
 
@@ -167,7 +167,7 @@ def using(tracer: Tracer | None) -> Iterator[None]:
     finally:
         _active.reset(token)
 
-
+# %% ../../nbs/00_base/01_spans.ipynb #01388e8c
 class span:
     "Time a `with` block."
 
@@ -196,7 +196,7 @@ class span:
             clock.value += 1
             held.append((self.name, self.kind, self.start, end, clock.value))
 
-
+# %% ../../nbs/00_base/01_spans.ipynb #94d94317
 class step:
     "Gather the spans of a `with` block as one training step."
 

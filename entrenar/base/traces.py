@@ -75,24 +75,18 @@ class Trace:
             groups.get(span.step, []).append(span)
         return {number: spans for number, spans in groups.items() if spans}
 
-
+# %% ../../nbs/00_base/07_traces.ipynb #e7817bf2
 def merged(traces: Sequence[Trace]) -> list[tuple[str, Span]]:
     "Every span with its process's name, in causal order. Without clocks, the order is that of the machines' times."
-    timed = [
-        (span.clock, trace.unix_ns + span.end, trace.process, span)
-        for trace in traces
-        for span in trace.spans
-    ]
+    timed = [(span.clock, t.unix_ns + span.end, t.process, span) for t in traces for span in t.spans]
     return [(process, span) for _, _, process, span in sorted(timed)]
 
 # %% ../../nbs/00_base/07_traces.ipynb #69b8d1e5
 def _runs(spans: Sequence[Span]) -> Iterator[list[Span]]:
     run: list[Span] = []
     for span in spans:
-        if run and (span[:3], span[4:]) != (
-            (*run[-1][:2], run[-1].end),
-            (run[-1].clock + bool(span.clock), run[-1].step),
-        ):
+        last = run[-1] if run else None
+        if last and span != last._replace(start=last.end, end=span.end, clock=last.clock + bool(span.clock)):
             yield run
             run = []
         run.append(span)
@@ -101,45 +95,33 @@ def _runs(spans: Sequence[Span]) -> Iterator[list[Span]]:
 
 def _event(run: Sequence[Span], pid: int = 1, shift: int = 0) -> dict[str, Any]:
     first = run[0]
-    arguments: dict[str, Any] = {"step": first.step, "clock": first.clock}
+    args: dict[str, Any] = {"step": first.step, "clock": first.clock}
     if len(run) > 1:
-        arguments["run"] = [span.end - span.start for span in run]
+        args["run"] = [span.end - span.start for span in run]
     times = {"ts": (first.start + shift) / 1000, "dur": (run[-1].end - first.start) / 1000}
-    return {
-        "name": first.name,
-        "cat": first.kind,
-        "ph": "X",
-        **times,
-        "pid": pid,
-        "tid": pid,
-        "args": arguments,
-    }
+    return {"name": first.name, "cat": first.kind, "ph": "X", **times, "pid": pid, "tid": pid, "args": args}
 
-
+# %% ../../nbs/00_base/07_traces.ipynb #1f1642a1
 def _label(process: str, pid: int) -> dict[str, Any]:
     return {"name": "process_name", "ph": "M", "pid": pid, "tid": pid, "args": {"name": process}}
 
 
 def _text(events: list[dict[str, Any]], **about: Any) -> str:
-    return (
-        json.dumps({"traceEvents": events, "format_version": TRACE_VERSION} | about, separators=(",", ":"))
-        + "\n"
-    )
+    contents = {"traceEvents": events, "format_version": TRACE_VERSION} | about
+    return json.dumps(contents, separators=(",", ":")) + "\n"
 
 
 def write_trace(folder: Path, trace: Trace, compress_above: float | None = None, file: str = "") -> None:
     "Write one process's file, run-length encoded if it would have more bytes than `compress_above`."
-    about = {name: value for name, value in vars(trace).items() if name != "spans"} | {
-        "totals": asdict(trace.totals)
-    }
+    about = vars(trace) | {"totals": asdict(trace.totals)}
+    del about["spans"]
     label = _label(trace.process, 1)
     name = re.sub(r"[^\w-]", "-", trace.process)[:100]
     text = _text([label, *(_event([span]) for span in trace.spans)], **about)
     if compress_above is not None and len(text) > compress_above:
         text = _text([label, *map(_event, _runs(trace.spans))], **about, compression="rle")
-    write_text(
-        folder / (file or ("trace.json" if name in ("main", "rank-0") else f"trace.{name}.json")), text
-    )
+    file = file or ("trace.json" if name in ("main", "rank-0") else f"trace.{name}.json")
+    write_text(folder / file, text)
 
 
 def write_merged(path: PathLike, traces: Sequence[Trace]) -> None:
@@ -217,7 +199,7 @@ class _Header(BaseModel, defer_build=True):
     inherited_clock: _Count
     traceEvents: Annotated[list[Any], Field(max_length=MOST_SPANS)]
 
-
+# %% ../../nbs/00_base/07_traces.ipynb #b57c1508
 def read_trace(path: Path) -> Trace:
     "One process's file."
     if path.stat().st_size > LARGEST_FILE:
@@ -243,7 +225,7 @@ def read_trace(path: Path) -> Trace:
         )
     return Trace(header.process, spans, header.totals, header.sampled, header.unix_ns, header.inherited_clock)
 
-
+# %% ../../nbs/00_base/07_traces.ipynb #46a2c61a
 def trace_files(folder: PathLike) -> list[Path]:
     "The trace of each process in a folder, the first process first."
     paths = [Path(folder, "trace.json"), *sorted(Path(folder).glob("trace.*.json"))]
@@ -268,12 +250,5 @@ def carry_on(tracer: Tracer) -> None:
     "Take over the extremes of the trace that is in the tracer's folder, if one can be read."
     with suppress(InputError, OSError):
         old = read_trace(tracer.folder / "trace.json")
-        for name in (
-            "slowest_step",
-            "critical_path_ns",
-            "busiest_step",
-            "most_spans",
-            "rss_bytes",
-            "allocated_bytes",
-        ):
+        for name in vars(old.totals).keys() - {"steps", "opened", "written", "written_crc"}:
             setattr(tracer.totals, name, getattr(old.totals, name))

@@ -158,7 +158,7 @@ def _stop(text: str, last: Place, before: int, template: ChatTemplate) -> int:
     ends = [closing and gap[: len(gap) - len(gap.lstrip())] + closing, own[len(own.rstrip()) :]]
     return last.stop + len(next((end for end in ends if end and gap.startswith(end)), ""))
 
-
+# %% ../../nbs/08_data/13_answers.ipynb #1220527d
 def _chosen(text: str, turn: Turn, run: Sequence[Place], stop: int) -> list[Span]:
     "The spans of a turn that is trained in part, and its closing."
     content = turn.message["content"]

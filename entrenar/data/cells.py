@@ -29,7 +29,7 @@ def clean(value: Any) -> str:
     "A cell as trimmed text, empty if it is missing."
     return "" if (text := as_written(value)).lower() in _MISSING else text
 
-# %% ../../nbs/08_data/20_cells.ipynb #c853eceb
+# %% ../../nbs/08_data/20_cells.ipynb #1b4be79b
 def _number_form(mark: str, group: str) -> re.Pattern[str]:
     whole = rf"\d+|[1-9]\d{{0,2}}(?:[{group} '’_]\d{{2,3}})*[{group} '’_]\d{{3}}"
     return re.compile(
@@ -56,7 +56,7 @@ def to_number(value: Any, mark: str = ".") -> float | None:
     number = float(re.sub(rf"[^\deE+\-{mark}]", "", text).replace(",", "."))
     return number if math.isfinite(number) else None
 
-
+# %% ../../nbs/08_data/20_cells.ipynb #c853eceb
 def _marked(values: Sequence[Any]) -> set[str]:
     return {value for value in values if isinstance(value, str) and ("," in value or "." in value)}
 

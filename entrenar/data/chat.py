@@ -44,13 +44,7 @@ def _compile(source: str) -> Callable[[Mapping[str, Any]], str]:
     sandbox.globals["raise_exception"] = _refuse
     try:
         return sandbox.program(source)
-    except (
-        jinja2.TemplateError,
-        RecursionError,
-        SyntaxError,
-        ValueError,
-        MemoryError,
-    ) as error:  # Python has limits of its own
+    except (jinja2.TemplateError, RecursionError, SyntaxError, ValueError, MemoryError) as error:
         raise InputError(
             f"The chat template is not valid Jinja ({str(error)[:150]}). Mend its .jinja file."
         ) from None
@@ -63,7 +57,7 @@ def _in_parts(message: Message) -> Message:
     text = message.get("content")
     return {**message, "content": [{"type": "text", "text": text}]} if isinstance(text, str) else message
 
-
+# %% ../../nbs/08_data/00_chat.ipynb #14798d5f
 class ChatTemplate:
     "A chat template. `special` names tokens that it may use, and `markers` lists all that could close a turn."
 
@@ -89,18 +83,11 @@ class ChatTemplate:
         **kwargs: Any,
     ) -> str:
         "The conversation as one text. `kwargs` are further variables for the template."
-        given = {
-            "documents": None,
-            "strftime_now": self.now.strftime,
-            **self.special,
-            **kwargs,
-            "tools": tools,
-        }
+        given = {"documents": None, "strftime_now": self.now.strftime, **self.special, **kwargs}
+        given |= {"tools": tools, "add_generation_prompt": add_generation_prompt}
         messages = list(map(_in_parts, messages)) if self._parts else messages
         try:
-            return self._template(
-                given | {"messages": messages, "add_generation_prompt": add_generation_prompt}
-            )
+            return self._template(given | {"messages": messages})
         except Exception as error:  # a template is a program, and can fail in any way
             raise InputError(
                 f"the chat template refused these messages ({str(error)[:150]}). "

@@ -47,15 +47,15 @@ def _tried(sample: list[str], separator: str, **dialect: Any) -> Lines:
     except csv.Error:
         return []
 
-
+# %% ../../nbs/08_data/08_delimited.ipynb #d9624a10
 def _separator(sample: list[str], separators: str, columns: Sequence[str]) -> tuple[str, Lines]:
     "The separator, and the sample's rows from the header on."
     rows = {separator: _tried(sample, separator, skipinitialspace=True) for separator in separators}
     widths = {separator: Counter(len(cells) for _, cells in rows[separator]) for separator in separators}
 
-    def fit(separator: str) -> tuple[int, int]:
+    def fit(separator: str) -> tuple[float, int]:
         width = usual_width(rows[separator])
-        return widths[separator][width] * (width > 1), width
+        return widths[separator][width] / len(rows[separator]) if width > 1 else 0, width
 
     best = max(separators, key=fit)
     table = rows[best][header_in(rows[best]) :]
@@ -85,7 +85,7 @@ def _swallows_rows(cells: list[str], separator: str, width: int) -> int:
     whole = not prose and all(len(row) == width and row[0].strip() for row in rows)
     return len(rows) if whole and len(rows) > 1 else 0
 
-
+# %% ../../nbs/08_data/08_delimited.ipynb #d54e24a0
 def _checked(
     rows: Iterator[tuple[int, list[str]]], separator: str, name: str
 ) -> Iterator[tuple[int, list[str]]]:

@@ -55,7 +55,7 @@ class Dialect(NamedTuple):
             message["tool_call_id"] = self._id(str(message["tool_call_id"]))
         return message
 
-# %% ../../nbs/08_data/02_dialects.ipynb #2f592977
+# %% ../../nbs/08_data/02_dialects.ipynb #3c984bf1
 _SCHEMA = {
     "type": "object",
     "properties": {"key": {"type": "string", "description": "?"}},
@@ -70,7 +70,7 @@ _CALL = {
 _QUESTION, _ANSWER = {"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}
 _CALLING: list[Message] = [_QUESTION, {"role": "assistant", "content": "", "tool_calls": [_CALL]}]
 
-
+# %% ../../nbs/08_data/02_dialects.ipynb #2f592977
 def _probe(template: ChatTemplate, dialect: Dialect, chat: Sequence[Message]) -> str:
     return template.probe(list(map(dialect.translate, chat)), tools=_TOOLS)
 

@@ -27,7 +27,7 @@ class Example(NamedTuple):
     ids: Array
     trained: Array
 
-# %% ../../nbs/08_data/15_examples.ipynb #01e2a5b2
+# %% ../../nbs/08_data/15_examples.ipynb #3bee747b
 def _numbers(
     fields: Fields, name: str, count: int | None = None, among: range = range(2**31)
 ) -> Array | None:
@@ -46,7 +46,7 @@ def _numbers(
         )
     return np.array(values, np.int64)
 
-
+# %% ../../nbs/08_data/15_examples.ipynb #01e2a5b2
 def _given_ids(fields: Fields) -> list[Example]:
     if (ids := _numbers(fields, "input_ids")) is None:
         raise InputError("'input_ids' must be a list with something in it.")
@@ -60,17 +60,10 @@ def _given_ids(fields: Fields) -> list[Example]:
     positions, lengths = _numbers(fields, "position_ids", len(ids)), _numbers(fields, "seq_lengths")
     if lengths is not None and lengths.sum() != len(ids):
         raise InputError("'seq_lengths' must add up to the number of 'input_ids'.")
-    starts: Any = (
-        np.cumsum(lengths)
-        if lengths is not None
-        else []
-        if positions is None
-        else np.flatnonzero(positions == 0)
-    )
+    restarts = [] if positions is None else np.flatnonzero(positions == 0)
+    starts = restarts if lengths is None else np.cumsum(lengths)
     parts = [part[real[part]] for part in np.split(np.arange(len(ids)), starts)]
-    return [Example(ids[part], trained[part]) for part in parts if len(part)] or [
-        Example(ids[:0], trained[:0])
-    ]
+    return [Example(ids[part], trained[part]) for part in list(filter(len, parts)) or parts[:1]]
 
 # %% ../../nbs/08_data/15_examples.ipynb #ca72f294
 def _finish(draft: Draft, encoding: Any, tokenizer: Tokenizer, max_length: int) -> Example:
@@ -92,7 +85,7 @@ def _finish(draft: Draft, encoding: Any, tokenizer: Tokenizer, max_length: int) 
         trained[-1] = True
     return Example(np.array(ids, np.int64), trained)
 
-# %% ../../nbs/08_data/15_examples.ipynb #29e3283f
+# %% ../../nbs/08_data/15_examples.ipynb #fa7cee70
 @contextmanager
 def _reading(fields: Fields) -> Iterator[None]:
     try:
@@ -111,7 +104,7 @@ def _checked(draft: Draft) -> Draft:
     draft.text.encode()
     return draft
 
-
+# %% ../../nbs/08_data/15_examples.ipynb #29e3283f
 def _begin(
     fields: Fields, tokenizer: Tokenizer | None, *columns: str | None
 ) -> tuple[Draft | None, Iterator[Any]]:

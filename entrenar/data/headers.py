@@ -86,7 +86,7 @@ def _check_is_header(names: list[str], below: list[list[str]], place: str) -> No
     if like_data and 2 * like_data >= len(names):
         say(f"Warning: {doubt}")
 
-# %% ../../nbs/08_data/07_headers.ipynb #ea401c86
+# %% ../../nbs/08_data/07_headers.ipynb #dcecb12d
 def _names(cells: Iterable[Any], place: str) -> list[str]:
     names = _texts(cells)
     for name, count in Counter(name.lower() for name in names if name).items():
@@ -109,7 +109,7 @@ def _header(sample: Lines, columns: Sequence[str], place: str) -> list[str]:
             say(f"Warning: {place}: column {number} has no name, and is left out.")
     return names
 
-
+# %% ../../nbs/08_data/07_headers.ipynb #ea401c86
 def named_rows(
     rows: Iterator[tuple[int, list[Any]]], place: str, columns: Sequence[str] = (), ragged: bool = False
 ) -> Iterator[tuple[str, dict[str, Any]]]:

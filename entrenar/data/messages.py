@@ -7,20 +7,32 @@ __all__ = ['Span', 'THOUGHTS', 'unquoted', 'as_list', 'as_text', 'as_flag', 'rea
            'read_turns']
 
 # %% ../../nbs/08_data/01_messages.ipynb #a04a02a0
+import ast
+import datetime
 import hashlib
 import json
+import re
+import warnings
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from ..base.errors import InputError, brief
+from ..base.sources import plain
 
 # %% ../../nbs/08_data/01_messages.ipynb #524914b6
 def unquoted(value: Any) -> Any:
-    "The list or object that `value` spells in JSON, or else `value`."
+    "The list or object that `value` spells, or else `value`."
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
+        if re.match(r"\[?[\[{(]'", value):  # NumPy prints a line break in place of a comma
+            with (
+                suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError),
+                warnings.catch_warnings(action="ignore"),
+            ):
+                return plain(ast.literal_eval(value.replace("}\n {", "}, {")))
     return value
 
 
@@ -29,8 +41,10 @@ def as_list(value: Any, name: str) -> list[Any]:
         raise InputError(f"'{name}' must be a list with something in it, in JSON, and not {brief(value)}.")
     return value
 
-
+# %% ../../nbs/08_data/01_messages.ipynb #378e6873
 def as_text(value: Any, name: str) -> str:
+    if isinstance(value, Decimal | datetime.date):
+        return str(value).removesuffix(" 00:00:00")
     if not isinstance(value, str | int | float):
         raise InputError(f"'{name}' must be text, not {brief(value)}.")
     return value if isinstance(value, str) else json.dumps(value)
@@ -45,14 +59,14 @@ def as_flag(value: Any) -> bool | None:
 
 # %% ../../nbs/08_data/01_messages.ipynb #2f54e947
 def _listed(value: Any) -> list[Any]:
-    return (
-        list(map(unquoted, value)) if isinstance(value := unquoted(value), list) else [value] if value else []
-    )
+    if isinstance(value := unquoted(value), list):
+        return list(map(unquoted, value))
+    return [value] if value and str(value).strip() not in ("", "null") else []
 
 
 def read_tools(value: Any) -> list[Any] | None:
     "Tool definitions as a template takes them, or None if there are none."
-    if isinstance(unquoted(value), str) and value.strip():
+    if isinstance(unquoted(value), str | int | float) and _listed(value):
         raise InputError(f"'tools' must be a list of definitions in JSON, and not {brief(value)}.")
     return [
         {"type": "function", "function": {key: tool[key] for key in tool if key != "type"}}
@@ -61,7 +75,7 @@ def read_tools(value: Any) -> list[Any] | None:
         for tool in _listed(value)
     ] or None
 
-
+# %% ../../nbs/08_data/01_messages.ipynb #e24f7d87
 def _call(call: Any) -> dict[str, Any]:
     function = unquoted(call.get("function") or call) if isinstance(call, dict) else None
     if (
@@ -95,7 +109,7 @@ class Turn(NamedTuple):
 def _switch(fields: dict[str, Any], default: bool) -> bool:
     given = {
         name: fields.pop(name)
-        for name in ("weight", "loss_weight", "train", "training", "loss")
+        for name in ("weight", "loss_weight", "train", "training", "loss", "loss_mask")
         if name in fields
     }
     for name, value in given.items():
@@ -134,7 +148,8 @@ def _gather(
     for given in parts:
         part = {key: value for key, value in given.items() if value is not None}
         kind, on = part.get("type"), _switch(part, trained)
-        value = next((part[key] for key in ("text", "value", "content", str(kind)) if key in part), None)
+        value = next((part.pop(key) for key in ("text", "value", "content", str(kind)) if key in part), None)
+        fields |= {f"content.{key}": part[key] for key in part if key != "type"}
         if kind in _TEXTS:
             texts.append(as_text(value, "text"))
             spans += [(length, length + len(texts[-1]))] * on
@@ -162,7 +177,9 @@ def _content(content: Any, role: str, fields: dict[str, Any], trained: bool) -> 
         thought, end, calls = (
             content.rpartition("</think>") if str(content).startswith("<think>") else ("", "", content)
         )
-        fields["tool_calls"] = _listed(calls)
+        tagged = isinstance(calls, str) and calls.lstrip().startswith("<tool_call>")
+        given = [fields.get("tool_calls"), *(re.split("</?tool_call>", calls) if tagged else [calls])]
+        fields["tool_calls"] = [call for each in given for call in _listed(each)] or [calls]
         return thought + end, None
     if _ROLES.get(role, role) in ("tool", "ipython") and isinstance(content, list | dict):
         if isinstance(content, dict):
@@ -174,19 +191,21 @@ def _content(content: Any, role: str, fields: dict[str, Any], trained: bool) -> 
     text = as_text(content, "content")
     return text, _detail(fields.pop("train_detail"), len(text)) if fields.get("train_detail") else None
 
-
+# %% ../../nbs/08_data/01_messages.ipynb #086d534f
 def read_turn(turn: Any) -> Turn:
     "One turn. Fields that are not known stay in the message, where the template may use them."
     given = turn.items() if isinstance(turn, dict) else ()
     fields = {str(key).strip().lower(): value for key, value in given if value is not None}
     role = str(fields.pop("role", fields.pop("from", ""))).strip().lower()
     content = fields.pop("content", fields.pop("value", None))
-    content = fields.pop("refusal", None) if content is None else content
+    content = fields.pop("refusal") if fields.get("refusal") and not content else content
     if not role or (content is None and not any(map(fields.get, ("tool_calls", "function_call", *THOUGHTS)))):
         raise InputError(f"each turn needs a 'role' and a 'content', and {brief(turn)} lacks one.")
     trained = _switch(fields, _ROLES.get(role, role) == "assistant")
     content, spans = _content("" if content is None else content, role, fields, trained)
-    thoughts = dict.fromkeys(as_text(fields.pop(name), name) for name in THOUGHTS if name in fields)
+    thoughts = dict.fromkeys(fields.pop(name) for name in THOUGHTS if isinstance(fields.get(name), str))
+    if wrong := next((name for name in THOUGHTS if fields.pop(name, None)), None):
+        raise InputError(f"a turn's '{wrong}' must be text. Mend or remove it.")
     calls = [
         _call(call) for name in ("tool_calls", "function_call") for call in _listed(fields.pop(name, None))
     ]

@@ -27,6 +27,7 @@ from entrenar.base.sources import (
     local_files,
     names_files,
     on_hub,
+    plain,
     record,
 )
 from ..base.spans import file_span
@@ -44,7 +45,6 @@ class Row(NamedTuple):
     place: str
     piece: bool = False
     file: str = ""
-    padded: bool = False  # Parquet gives each nested object all the keys in its column, with nulls
 
     def get(self, name: str) -> Any:
         "The value of a field, or None."
@@ -70,7 +70,9 @@ _BETWEEN, _BLOCK = re.compile(r"[\s,\[\]\ufeff\x1a]*"), 1 << 20
 
 
 def _json_rows(file: TextIO, path: str) -> Iterator[Row]:
-    decode = json.JSONDecoder().raw_decode
+    decode = json.JSONDecoder(
+        parse_constant=lambda word: plain(float(word))
+    ).raw_decode  # NaN is a missing value
     text, ended = "", False
     at, line, depth = 0, 1, 0
     while True:
@@ -90,17 +92,15 @@ def _json_rows(file: TextIO, path: str) -> Iterator[Row]:
     if depth:
         raise InputError(f"{path}, line {line}: the list of rows is not closed. Is the file cut short?")
 
-
+# %% ../../nbs/08_data/11_reading.ipynb #b237316a
 def _one_object(decode: Callable[..., Any], text: str, at: int, place: str) -> tuple[dict[str, Any], int]:
     try:
         fields, end = decode(text, at)
     except (ValueError, RecursionError) as error:
         if len(text) - at > LARGEST_ROW and text.find("\n", at, at + LARGEST_ROW) < 0:
             raise too_long(place) from None
-        reason = (
-            "nested too deeply"
-            if isinstance(error, RecursionError)
-            else getattr(error, "msg", "number too long")
+        reason = getattr(
+            error, "msg", "number too long" if isinstance(error, ValueError) else "nested too deeply"
         )
         raise InputError(
             f"{place}: this is not valid JSON ({reason.removesuffix(' at')}). Mend or remove the row."
@@ -113,7 +113,7 @@ def _one_object(decode: Callable[..., Any], text: str, at: int, place: str) -> t
         )
     return fields, end
 
-# %% ../../nbs/08_data/11_reading.ipynb #b237316a
+# %% ../../nbs/08_data/11_reading.ipynb #3d15a95c
 def _text_rows(file: TextIO, path: str) -> Iterator[Row]:
     line = 1
     while piece := file.read(1 << 16) + file.readline(_BLOCK):
@@ -122,7 +122,7 @@ def _text_rows(file: TextIO, path: str) -> Iterator[Row]:
         yield Row({"text": piece}, f"{path}, line {line}", piece=True, file=path)
         line += piece.count("\n")
 
-
+# %% ../../nbs/08_data/11_reading.ipynb #9c60727e
 def _sheet_rows(file: Path, path: str, columns: Sequence[str]) -> Iterator[Row]:
     with file_span("read", file):
         rows = sheet_cells(file)
@@ -134,7 +134,7 @@ def _sheet_rows(file: Path, path: str, columns: Sequence[str]) -> Iterator[Row]:
     for place, fields in named_rows(itertools.chain(sample[at:], rows), f"{path}, row", columns, ragged=True):
         yield Row(fields, place, file=path)
 
-
+# %% ../../nbs/08_data/11_reading.ipynb #ef7227d7
 def _parquet_rows(file: Path, path: str) -> Iterator[Row]:
     try:
         import pyarrow.parquet
@@ -143,10 +143,8 @@ def _parquet_rows(file: Path, path: str) -> Iterator[Row]:
     try:
         with file_span("read", file):
             batches = pyarrow.parquet.ParquetFile(file).iter_batches(batch_size=256)
-        for number, fields in enumerate(
-            itertools.chain.from_iterable(batch.to_pylist() for batch in batches), 1
-        ):
-            yield Row(fields, f"{path}, row {number}", file=path, padded=True)
+        for number, fields in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            yield Row(record(fields, number, padded=True), f"{path}, row {number}", file=path)
     except (OSError, ValueError, OverflowError, pyarrow.ArrowException) as error:
         raise InputError(
             f"{path} cannot be read as Parquet ({str(error).splitlines()[0][:100]}). Save it again."
@@ -210,9 +208,7 @@ class Rows:
             raise InputError(f"{self} has names for its fields. Remove data.columns or --columns.")
         if self.encoding and formats <= _BINARY:
             raise InputError(f"{self} has an encoding of its own. Remove data.encoding or --encoding.")
-        return itertools.islice(
-            itertools.chain.from_iterable(itertools.starmap(self._read, self.files)), self.limit
-        )
+        return itertools.islice((row for pair in self.files for row in self._read(*pair)), self.limit)
 
     def _format(self, file: Path) -> str:
         like_usual = self.usual and ending_of(file) in map(ending_of, listed(self.usual.source))
@@ -229,13 +225,12 @@ class Rows:
         with open_text(file, self.encoding, open_unpacked, usual.encoding) as text:
             if format in TABLES:
                 cells = delimited_cells(text, name, format == "tsv", columns, self.trim)
-                yield from (
-                    Row(fields, at, file=name) for at, fields in named_rows(cells, f"{name}, line", columns)
-                )
+                for place, fields in named_rows(cells, f"{name}, line", columns):
+                    yield Row(fields, place, file=name)
             else:
                 yield from (_text_rows if format == "text" else _json_rows)(text, name)
 
-
+# %% ../../nbs/08_data/11_reading.ipynb #cca2a9f1
 def read_rows(source: Any, format: str | None = None, **settings: Any) -> Iterator[Row]:
     "The rows of some data files, of a DataFrame, or of a list of dictionaries, one at a time."
     if isinstance(source, Rows):

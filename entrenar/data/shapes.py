@@ -6,6 +6,7 @@
 __all__ = ['Draft', 'drafts_of']
 
 # %% ../../nbs/08_data/14_shapes.ipynb #77e66bb4
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from ..base.errors import InputError, brief, suggest
 from .answers import Chat, texts_to_train
 from .chat import ChatTemplate
 from .dialects import answer_openings, dialect_of, writes_names, writes_tools
-from .fields import Fields
+from .fields import Fields, refuse_bad_answer, refuse_preferences
 from .headers import NO_HEADER
 from entrenar.data.messages import (
     Span,
@@ -48,13 +49,14 @@ def _check_turn(turn: Turn, fields: Fields, template: ChatTemplate) -> None:
             del message[name]
         elif name == "weight" or not (writes_names(template) if name == "name" else template.mentions(name)):
             fields.leave(name, message[name], within="turns")
-    if role == "assistant":  # the template adds its own
+    if turn.trained:
+        refuse_bad_answer(message)
+    if role != "assistant":
+        fields.leave("reasoning", message.pop("reasoning_content", None), within="turns")
+    else:  # the template adds its own
         message["content"] = _without_closing(message["content"], template)
-    if (
-        turn.trained
-        and message.keys().isdisjoint(["tool_calls", "reasoning_content"])
-        and not str(message["content"]).strip()
-    ):
+    says = str(message["content"]).strip() or message.keys() & {"tool_calls", "reasoning_content"}
+    if turn.trained and not says:
         fields.notes.add("an answer is empty, which teaches the model to say nothing")
 
 
@@ -65,16 +67,19 @@ def _without_closing(answer: str, template: ChatTemplate) -> str:
     return answer
 
 # %% ../../nbs/08_data/14_shapes.ipynb #13745ec9
+def _is_list(value: Any) -> bool:
+    "Whether a field is meant as a list. A `history` or a `conversation` can also be a plain text or an id."
+    return isinstance(value, list) or str(value).lstrip().startswith("[")
+
+
 def _earlier_turns(fields: Fields, first: Any) -> list[Any]:
     turns: list[Any] = []
-    for entry in as_list(history, "history") if (history := fields.take("history")) else []:
-        if not isinstance(entry, dict) and not (isinstance(entry, list | tuple) and len(entry) == 2):
+    for entry in as_list(fields.take("history"), "history") if _is_list(fields.peek("history")) else []:
+        if not isinstance(entry, dict) and not (isinstance(entry, list) and len(entry) == 2):
             raise InputError(
                 f"each entry of 'history' must be a question and its answer, and not {brief(entry)}."
             )
-        turns += (
-            [entry] if isinstance(entry, dict) else [_turn("user", entry[0]), _turn("assistant", entry[1])]
-        )
+        turns += [entry] if isinstance(entry, dict) else map(_turn, ["user", "assistant"], entry)
     opening = read_turn([*turns, first][0]).message
     if opening["role"] not in ("system", "developer") and (system := fields.take("system", "system_prompt")):
         turns.insert(0, _turn("system", system))
@@ -86,7 +91,7 @@ def _earlier_turns(fields: Fields, first: Any) -> list[Any]:
 def _turn(role: str, content: Any) -> dict[str, Any]:
     return {"role": role, "content": content}
 
-
+# %% ../../nbs/08_data/14_shapes.ipynb #e87811fb
 def _variables(fields: Fields, template: ChatTemplate) -> dict[str, Any]:
     if not isinstance(given := unquoted(fields.take("chat_template_kwargs") or {}), dict):
         raise InputError(f"'chat_template_kwargs' must be a JSON object, and not {brief(given)}.")
@@ -105,14 +110,12 @@ def _chat(given: list[Any], fields: Fields, tokenizer: Tokenizer, context: int =
         )
     earlier = _earlier_turns(fields, given[0])
     turns = read_turns([*earlier, *given])
-    turns = [
-        turn._replace(trained=False) if 0 <= n - len(earlier) < context else turn
-        for n, turn in enumerate(turns)
-    ]
+    for number in range(len(earlier), len(earlier) + context):
+        turns[number] = turns[number]._replace(trained=False)
     for turn in turns:
         _check_turn(turn, fields, template)
     if turns[-1].message["role"] != "assistant":
-        fields.refuse_preferences()
+        refuse_preferences(fields)
     if not any(turn.message["role"] == "assistant" for turn in turns):
         raise InputError("there is no assistant turn to train on. Add one, or remove the row.")
     if tools and not writes_tools(template):
@@ -122,7 +125,7 @@ def _chat(given: list[Any], fields: Fields, tokenizer: Tokenizer, context: int =
     chat = Chat(turns, template, tools, _variables(fields, template))
     return (Draft(text, spans) for text, spans in texts_to_train(chat, fields.notes))
 
-# %% ../../nbs/08_data/14_shapes.ipynb #e87811fb
+# %% ../../nbs/08_data/14_shapes.ipynb #3d666d37
 def _turns_in(value: Any) -> list[Any] | None:
     turns = [value] if isinstance(value, dict) else value
     known = isinstance(turns, list) and all(
@@ -143,7 +146,7 @@ def _wrapped(prompt: str, answer: str, template: ChatTemplate) -> Draft | None:
     text = prompt + _without_closing(answer, template).removesuffix(template.closing) + template.closing
     return Draft(text, [(len(prompt), len(text))])
 
-
+# %% ../../nbs/08_data/14_shapes.ipynb #e705542a
 def _pair(prompt: Any, answer: Any, fields: Fields, tokenizer: Tokenizer) -> Iterable[Draft]:
     if _turns_in(unquoted(prompt)) and _turns_in(unquoted(answer)):
         prompt, answer = unquoted(prompt), unquoted(answer)
@@ -154,15 +157,17 @@ def _pair(prompt: Any, answer: Any, fields: Fields, tokenizer: Tokenizer) -> Ite
             for v in (prompt, answer)
         )
         prompt, answer = as_text(prompt, "prompt"), as_text(answer, "completion")
-        if tokenizer.template is None and not fields.peek("history"):
+        if _turns_in(unquoted(prompt)) or _turns_in(unquoted(answer)):
+            fields.notes.add(
+                "a prompt or an answer spells out turns, and is trained as text. To read turns, write both so"
+            )
+        if tokenizer.template is None and not _is_list(fields.peek("history")):
             return [Draft(prompt + answer, [(len(prompt), len(prompt + answer))], plain=True)]
         if tokenizer.template and (draft := _wrapped(prompt, answer, tokenizer.template)):
             return [draft]
     question, reply = question or [_turn("user", prompt)], reply or [_turn("assistant", answer)]
-    if list(map(read_turn, reply[: len(question)])) == list(
-        map(read_turn, question)
-    ):  # the answer repeats its prompt
-        reply = reply[len(question) :]
+    if [*map(read_turn, reply[: len(question)])] == [*map(read_turn, question)]:
+        reply = reply[len(question) :]  # the answer repeats its prompt
     return _chat([*question, *reply], fields, tokenizer, context=len(question))
 
 # %% ../../nbs/08_data/14_shapes.ipynb #9c3408d0
@@ -178,32 +183,33 @@ def _segments(segments: list[Any]) -> Draft:
         length += len(texts[-1])
     return Draft("".join(texts), spans)
 
-
+# %% ../../nbs/08_data/14_shapes.ipynb #493b43d4
 def _instruction(fields: Fields) -> str:
-    parts = ((name, fields.take(name)) for name in ("instruction", "input", "context"))
-    return "\n\n".join(as_text(part, name) for name, part in parts if part is not None)
+    parts = ((name, fields.column(name)) for name in ("instruction", "input", "context") if fields.has(name))
+    return "\n\n".join(as_text(part, name) for name, part in parts if part not in ("", [], {}))
+
+
+_PAIRS = [("prompt", "completion"), *itertools.product(["instruction", "prompt"], ["output", "response"])]
 
 
 def _answered(fields: Fields, tokenizer: Tokenizer) -> Iterable[Draft] | None:
     "The drafts of a row that has a question and an answer in one of the usual shapes."
-    for name in "messages", "conversations", "conversation":
-        if fields.has(name) and (fields.peek(name) or not fields.peek("prompt", "instruction", "text")):
+    for name in filter(fields.has, ["messages", "conversations", "conversation"]):
+        if not fields.peek("prompt", "instruction", "text") or _is_list(fields.peek(name)):
             return _chat(as_list(fields.take(name), name), fields, tokenizer)
-    if fields.has("prompt") and fields.has("completion"):
-        return _pair(fields.column("prompt"), fields.column("completion"), fields, tokenizer)
-    for question, answer in ((q, a) for q in ("instruction", "prompt") for a in ("output", "response")):
-        if fields.has(question) and fields.has(answer):
-            prompt = _instruction(fields) if question == "instruction" else fields.column(question)
-            return _pair(prompt, fields.column(answer), fields, tokenizer)
+    pairs = [pair for pair in _PAIRS if all(map(fields.has, pair))]
+    for question, answer in sorted(pairs, key=lambda pair: fields.row.get(pair[1]) == ""):
+        prompt = _instruction(fields) if question == "instruction" else fields.column(question)
+        return _pair(prompt, fields.column(answer), fields, tokenizer)
     return None
 
-# %% ../../nbs/08_data/14_shapes.ipynb #656c9f85
+# %% ../../nbs/08_data/14_shapes.ipynb #883a82b2
 def _unanswered(fields: Fields) -> Draft:
     if fields.has("segments") and not fields.has("text"):
         return _segments(as_list(fields.take("segments"), "segments"))
     if fields.has("text") and not fields.has("prompt") and not fields.has("instruction"):
         return Draft(as_text(fields.column("text"), "text"), None, plain=not fields.row.piece)
-    fields.refuse_preferences()
+    refuse_preferences(fields)
     for question, answer in ("prompt", "completion"), ("instruction", "output"):
         if fields.has(question):
             raise InputError(
@@ -214,12 +220,13 @@ def _unanswered(fields: Fields) -> Draft:
         f"input_ids, or name yours in data.input_column and data.output_column. {NO_HEADER}"
     )
 
-
+# %% ../../nbs/08_data/14_shapes.ipynb #e5842b8b
 def drafts_of(
     fields: Fields, tokenizer: Tokenizer, input_column: str | None = None, output_column: str | None = None
 ) -> Iterable[Draft]:
     "A row's draft, or one for each of its answers."
     drafts: Iterable[Draft] | None
+    fields.reserve(input_column, output_column)
     if not input_column:
         if (drafts := _answered(fields, tokenizer)) is None:
             return [_unanswered(fields)]
@@ -229,5 +236,5 @@ def drafts_of(
         drafts = _chat(turns, fields, tokenizer)
     else:
         return [Draft(as_text(fields.column(input_column), input_column), None, plain=True)]
-    fields.refuse_bad_answer(input_column, output_column)
+    refuse_bad_answer({name: fields.peek(name) for name in ("label", "kto_tag")})
     return drafts

@@ -58,6 +58,22 @@ def read_table(rows: Rows, decimal: str | None = None) -> "Table":
     return table
 
 # %% ../../nbs/08_data/21_tables.ipynb #1fd7bf83
+def _usual_mark(cells: list[Any], example: str, others: set[str], place: str) -> str:
+    usual = decimal_mark(cells)
+    if usual not in others and (others or may_be_thousands(cells, example)):
+        readings = " or ".join(f"{to_number(example, mark):.15g}" for mark in ".,")
+        mend = "Set data.decimal to point or comma, or write numbers with no mark between thousands."
+        raise InputError(f"{place} could be {readings}. {mend}")
+    return usual
+
+
+def _check_parsed(parsed: Iterable[tuple[Row, Any, float | None]], column: str, kind: str) -> None:
+    for row, cell, value in parsed:
+        if value is None and clean(cell):
+            problem = f"{brief(cell)} in column {brief(column)} is not a {'number' if kind == 'numeric' else 'date'}"
+            raise InputError(f"{row.place}: {problem}. Mend it, leave it empty, or set data.column_types.")
+
+# %% ../../nbs/08_data/21_tables.ipynb #bf8ca11e
 class Table:
     "Rows with named cells. `decimal` is their decimal mark, if the user has said."
 
@@ -97,14 +113,9 @@ class Table:
         cells = self.present[self.named(column)]
         if (known := self.decimal or shown_mark(cells) or trained) or not (example := two_way_number(cells)):
             return known
-        usual = decimal_mark(cells)
-        if usual not in self.marks and (self.marks or may_be_thousands(cells, example)):
-            readings = " or ".join(f"{to_number(example, mark):.15g}" for mark in ".,")
-            raise InputError(
-                f"{self.name}: {brief(example)} in column {brief(column)} could be {readings}. "
-                "Set data.decimal to point or comma, or write numbers with no mark between thousands."
-            )
-        return usual
+        return _usual_mark(
+            cells, example, self.marks, f"{self.name}: {brief(example)} in column {brief(column)}"
+        )
 
     def day_first(self, column: str, trained: bool | None = None) -> bool | None:
         "Whether a column's days come before its months, or None if it makes no difference."
@@ -128,12 +139,7 @@ class Table:
             parsed = [to_date(cell, bool(day_first)) for cell in cells]
         else:
             return np.array([clean(cell) for cell in cells], object)
-        for row, cell, value in zip(self.rows, cells, parsed):
-            if value is None and clean(cell):
-                problem = f"{brief(cell)} in column {brief(column)} is not a {'number' if kind == 'numeric' else 'date'}"
-                raise InputError(
-                    f"{row.place}: {problem}. Mend it, leave it empty, or set data.column_types."
-                )
+        _check_parsed(zip(self.rows, cells, parsed), column, kind)
         return np.array(parsed, np.float64)
 
     def labels_or_number(self, column: str) -> str | None:
@@ -157,9 +163,8 @@ def guess_type(cells: list[Any]) -> str:
             distinct == set(map(str, range(i, i + len(cells)))) for i in (0, 1)
         )
         return "ignore" if counts_rows and to_number(cells[0]) in (0, 1) else "numeric"
-    if sum(to_date(cell) is not None or to_date(cell, True) is not None for cell in sample) >= 0.9 * len(
-        sample
-    ):
+    dates = sum(to_date(cell) is not None or to_date(cell, True) is not None for cell in sample)
+    if dates >= 0.9 * len(sample):
         return "date"
     if len(distinct) <= max(10, len(present) / 2) and len(distinct) <= 1000:
         return "categorical"
@@ -167,7 +172,7 @@ def guess_type(cells: list[Any]) -> str:
         return "text"
     return "ignore" if len(distinct) == len(present) else "categorical"
 
-
+# %% ../../nbs/08_data/21_tables.ipynb #b011a036
 def _target(table: Table, given: Mapping[str, str], output_column: str | None) -> str:
     marked = {name for name, kind in given.items() if kind == "target"}
     marked |= {table.named(output_column)} if output_column else set()
@@ -191,22 +196,23 @@ def column_types(
         name: "ignore" if only not in (None, name) else guess_type(table.cells(name))
         for name in table.columns
     }
-    for name in [
-        name for name, kind in guessed.items() if kind == "numeric" and name != target and name not in given
-    ]:
-        if doubt := table.labels_or_number(name):
+    for name, kind in guessed.items():
+        if (
+            kind == "numeric"
+            and name != target
+            and name not in given
+            and (doubt := table.labels_or_number(name))
+        ):
             say(f"Warning: {doubt} It is read as a number. To say which, set data.column_types.")
     return guessed | given | {target: "target"}
 
-
+# %% ../../nbs/08_data/21_tables.ipynb #c920892c
 def task_of(table: Table, target: str) -> Literal["regression", "classification"]:
     "Regression if the target is numbers, unless they are a few whole numbers that repeat."
     cells = [cell for cell in table.cells(target) if clean(cell)]
     mark = decimal_mark(cells)
     numbers = [number for cell in cells if (number := to_number(cell, mark)) is not None]
-    few = len(set(numbers)) <= min(20, len(numbers) / 2) and all(
-        number == round(number) for number in numbers
-    )
+    few = len(set(numbers)) <= min(20, len(numbers) / 2) and all(n == round(n) for n in numbers)
     if few or len(numbers) < 0.9 * len(cells):
         return "classification"
     if doubt := table.labels_or_number(target):

@@ -10,7 +10,7 @@ __all__ = ['TEMPLATE_FILES', 'find_template', 'write_templates', 'Tokenizer', 'l
 import copy
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,10 +53,18 @@ def write_templates(folder: Path, template: str, tool_template: str | None = Non
     for name, source in zip(TEMPLATE_FILES.values(), (template, tool_template)):
         (folder / name).unlink(missing_ok=True) if source is None else write_text(folder / name, source)
 
-
-def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
-    named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
-    return {key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)}
+# %% ../../nbs/08_data/03_tokenizer.ipynb #85e9e432
+def _decode_stream(
+    decode: Callable[[list[int]], str], ids: Iterable[int], after: Sequence[int]
+) -> Iterator[str]:
+    pending = list(after[-4:])  # a token's spacing can depend on the one before
+    shown = decode(pending)
+    for token in ids:
+        pending.append(token)
+        if not (text := decode(pending)).endswith("\ufffd"):
+            yield text[len(shown) :]
+            pending, shown = pending[-4:], decode(pending[-4:])
+    yield decode(pending)[len(shown) :]
 
 # %% ../../nbs/08_data/03_tokenizer.ipynb #89834ce7
 class Tokenizer:
@@ -76,9 +84,7 @@ class Tokenizer:
             None if source is None else ChatTemplate(source, special, markers)
             for source in (tool_template if template is None else template, tool_template)
         )
-        self.eos_id: int | None = (
-            backend.token_to_id(special["eos_token"]) if "eos_token" in special else None
-        )
+        self.eos_id: int | None = backend.token_to_id(special.get("eos_token", ""))
         closing = backend.token_to_id(self.template.closing.strip()) if self.template else None
         self.end_id: int | None = self.eos_id if closing is None else closing
         self.stop_ids = sorted({i for i in (*stop_ids, self.eos_id, self.end_id) if i is not None})
@@ -132,42 +138,29 @@ class Tokenizer:
         return self.backend.decode(list(map(int, ids)), skip_special_tokens)
 
     def decode_stream(self, ids: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
-        "Text as ids arrive. A character that spans several tokens is held back until it is whole."
-        pending, shown = (
-            list(after[-4:]),
-            self.decode(after[-4:]),
-        )  # a token's spacing can depend on the one before
-        for token in ids:
-            pending.append(token)
-            if not (text := self.decode(pending)).endswith("\ufffd"):
-                yield text[len(shown) :]
-                pending, shown = pending[-4:], self.decode(pending[-4:])
-        yield self.decode(pending)[len(shown) :]
+        "Text as ids arrive, `after` those that came before."
+        return _decode_stream(self.decode, ids, after)
 
     def save(self, folder: Path) -> None:
         "Write the files that transformers needs to tokenize, and to stop, as we do."
-        folder.mkdir(parents=True, exist_ok=True)
-        if self.folder is None:
-            self.backend.save(str(folder / "tokenizer.json"))
-            write_json(
-                folder / "tokenizer_config.json",
-                {"tokenizer_class": "PreTrainedTokenizerFast"} | self.special,
-            )
-        for name in TOKENIZER_FILES:
-            if (
-                self.folder is not None
-                and (self.folder / name).exists()
-                and name not in TEMPLATE_FILES.values()
-            ):
-                shutil.copyfile(self.folder / name, folder / name)
-        if self.template is not None:
-            write_templates(folder, self.template.source, getattr(self.tool_template, "source", None))
-        stops = {"eos_token_id": self.stop_ids, "_from_model_config": False}
-        write_json(
-            folder / "generation_config.json", _optional_json(folder / "generation_config.json") | stops
-        )
+        _write_tokenizer(self, folder)
 
+# %% ../../nbs/08_data/03_tokenizer.ipynb #9b1b701e
+def _write_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    if (source := tokenizer.folder) is None:
+        tokenizer.backend.save(str(folder / "tokenizer.json"))
+        config = {"tokenizer_class": "PreTrainedTokenizerFast"} | tokenizer.special
+        write_json(folder / "tokenizer_config.json", config)
+    for name in TOKENIZER_FILES:
+        if source and (source / name).exists() and name not in TEMPLATE_FILES.values():
+            shutil.copyfile(source / name, folder / name)
+    if tokenizer.template is not None:
+        write_templates(folder, tokenizer.template.source, getattr(tokenizer.tool_template, "source", None))
+    stops = {"eos_token_id": tokenizer.stop_ids, "_from_model_config": False}
+    write_json(path := folder / "generation_config.json", _optional_json(path) | stops)
 
+# %% ../../nbs/08_data/03_tokenizer.ipynb #7217882a
 def _read_backend(folder: Path, source: PathLike) -> tokenizers.Tokenizer:
     if not (folder / "tokenizer.json").exists():
         raise InputError(
@@ -187,20 +180,22 @@ def _read_backend(folder: Path, source: PathLike) -> tokenizers.Tokenizer:
         ) from None
     return backend
 
+# %% ../../nbs/08_data/03_tokenizer.ipynb #ba2af638
+def _special_tokens(config: dict[str, Any]) -> dict[str, str]:
+    named = {key: value.get("content") if isinstance(value, dict) else value for key, value in config.items()}
+    return {key: value for key, value in named.items() if key.endswith("_token") and isinstance(value, str)}
+
+
+def _listed_stops(folder: Path) -> Iterator[int]:
+    for name in "config.json", "generation_config.json":
+        ids = _optional_json(folder / name).get("eos_token_id")
+        yield from (i for i in (ids if isinstance(ids, list) else [ids]) if type(i) is int and 0 <= i < 2**32)
+
 
 def _configured(backend: tokenizers.Tokenizer, folder: Path, source: PathLike) -> Tokenizer:
     config = _optional_json(folder / "tokenizer_config.json")
     special = _special_tokens(_optional_json(folder / "special_tokens_map.json")) | _special_tokens(config)
-    listed = [
-        _optional_json(folder / name).get("eos_token_id")
-        for name in ("config.json", "generation_config.json")
-    ]
-    stop_ids = [
-        i
-        for each in listed
-        for i in (each if isinstance(each, list) else [each])
-        if type(i) is int and 0 <= i < 2**32
-    ]
+    stop_ids = list(_listed_stops(folder))
     if stop_ids and (token := backend.id_to_token(stop_ids[0])):
         special.setdefault("eos_token", token)  # GPT-2's files leave it to transformers' defaults
     template, for_tools = (find_template(folder, config, name) for name in TEMPLATE_FILES)
@@ -232,7 +227,7 @@ def _with_added_tokens(backend: tokenizers.Tokenizer, path: Path) -> tokenizers.
                 )
     return backend
 
-
+# %% ../../nbs/08_data/03_tokenizer.ipynb #6d08251e
 def adapters_tokenizer(folder: Path, base: Tokenizer | None) -> Tokenizer | None:
     "The tokenizer of a model with the adapter in `folder` on it. It stops wherever the base's does, too."
     if (folder / "tokenizer.json").exists():
@@ -243,9 +238,7 @@ def adapters_tokenizer(folder: Path, base: Tokenizer | None) -> Tokenizer | None
         return base
     own = _configured(_with_added_tokens(base.backend, folder / "tokenizer_config.json"), folder, folder)
     special, writer = base.special | own.special, own if own.template else base
-    usual, for_tools = (
-        template.source if template else None for template in (writer.template, writer.tool_template)
-    )
+    usual, for_tools = (getattr(t, "source", None) for t in (writer.template, writer.tool_template))
     files = base.folder if (special, len(own)) == (base.special, len(base)) else None
     return Tokenizer(own.backend, special, usual, [*base.stop_ids, *own.stop_ids], files, for_tools)
 

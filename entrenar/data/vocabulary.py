@@ -48,7 +48,7 @@ RULES = {  # we write the first of each line's names
     Rules((_TEKKEN,), whole_words=True): ["tekken"],
 }
 
-
+# %% ../../nbs/08_data/04_vocabulary.ipynb #3a6768bd
 def _patterns(step: Mapping[str, Any]) -> Iterator[str]:
     "A pre-tokenizer's patterns. A step that is no pattern gives its own name, which matches no rules."
     match step:
@@ -151,18 +151,12 @@ def sample_chat(tokenizer: Tokenizer) -> str:
         return ""
     return template.probe(_CHAT, True) or template.probe(_CHAT[:1], True)
 
-
+# %% ../../nbs/08_data/04_vocabulary.ipynb #a28cdff7
 def switches(tokenizer: Tokenizer) -> tuple[dict[str, bool], dict[str, bool]]:
     "llama.cpp's switches as they are written, and those that would be otherwise for plain text."
-    starts, ends = (
-        bool(start_token(tokenizer)),
-        any(tokenizer.backend.encode("a").special_tokens_mask[1:][-1:]),
-    )
-    plain = {
-        "add_bos_token": starts,
-        "add_eos_token": ends,
-        "add_space_prefix": _spaces_added(tokenizer, "a")[0],
-    }
+    starts, spaced = bool(start_token(tokenizer)), _spaces_added(tokenizer, "a")[0]
+    ends = any(tokenizer.backend.encode("a").special_tokens_mask[1:][-1:])
+    plain = {"add_bos_token": starts, "add_eos_token": ends, "add_space_prefix": spaced}
     if not (chat := sample_chat(tokenizer)):
         return plain, {}
     chosen = {
@@ -204,7 +198,7 @@ def to_gguf(tokenizer: Tokenizer, rows: int) -> dict[str, Any]:
     metadata |= {_PLAIN + key: value for key, value in plain.items()}
     return metadata | dict(_templates(tokenizer, "bos_token_id" in found))
 
-# %% ../../nbs/08_data/04_vocabulary.ipynb #72d22d96
+# %% ../../nbs/08_data/04_vocabulary.ipynb #5b031ec6
 def _byte_level(given: Mapping[str, Any], vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
     if not (rules := next((rules for rules, names in RULES.items() if given.get("pre") in names), None)):
         raise InputError(
@@ -220,18 +214,14 @@ def _byte_level(given: Mapping[str, Any], vocabulary: dict[str, int]) -> tokeniz
     backend.decoder = decoders.ByteLevel()
     return backend
 
-
+# %% ../../nbs/08_data/04_vocabulary.ipynb #72d22d96
 def _sentencepiece(given: Mapping[str, Any], vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
     normal = [
         token for token, i in vocabulary.items() if given["token_type"][i] == NORMAL and len(token) < 256
     ]
     order = sorted(normal, key=lambda token: -given["scores"][vocabulary[token]])
-    merges = [
-        (t[:cut], t[cut:])
-        for t in order
-        for cut in range(1, len(t))
-        if t[:cut] in vocabulary and t[cut:] in vocabulary
-    ]
+    cuts = ((token[:cut], token[cut:]) for token in order for cut in range(1, len(token)))
+    merges = [(a, b) for a, b in cuts if a in vocabulary and b in vocabulary]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, byte_fallback=True))
     spaced = bool(given.get("add_space_prefix", True))
     backend.normalizer = normalizers.Sequence(
@@ -239,13 +229,8 @@ def _sentencepiece(given: Mapping[str, Any], vocabulary: dict[str, int]) -> toke
     )
     if first := not spaced and bool(given.get("first_space")):
         backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
-    steps = [
-        decoders.Replace("▁", " "),
-        decoders.ByteFallback(),
-        decoders.Fuse(),
-        decoders.Strip(" ", int(spaced or first), 0),
-    ]
-    backend.decoder = decoders.Sequence(steps)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    backend.decoder = decoders.Sequence([*steps, decoders.Strip(" ", int(spaced or first), 0)])
     return backend
 
 # %% ../../nbs/08_data/04_vocabulary.ipynb #951e4ee8
@@ -257,14 +242,8 @@ def _tokenizer(given: Mapping[str, Any], template: str | None, for_tools: str | 
         )
     last = max(i for i, kind in enumerate(kinds) if kind != UNUSED)
     backend = make(given, {token: i for i, token in enumerate(tokens[: last + 1])})
-    added = [
-        (token, kind)
-        for token, kind in zip(tokens, kinds, strict=True)
-        if kind in (UNKNOWN, CONTROL, USER_DEFINED)
-    ]
-    backend.add_tokens(
-        [AddedToken(token, special=kind != USER_DEFINED, normalized=False) for token, kind in added]
-    )
+    added = (pair for pair in zip(tokens, kinds, strict=True) if pair[1] in (UNKNOWN, CONTROL, USER_DEFINED))
+    backend.add_tokens([AddedToken(t, special=kind != USER_DEFINED, normalized=False) for t, kind in added])
     ids = {key: given[f"{name}_token_id"] for key, name in _SPECIAL.items() if f"{name}_token_id" in given}
     usually = given["model"] == "llama" or given["pre"] in ("llama-bpe", "llama3", "llama-v3", "tekken")
     marks = [
@@ -280,7 +259,7 @@ def _tokenizer(given: Mapping[str, Any], template: str | None, for_tools: str | 
         backend, {f"{key}_token": tokens[i] for key, i in ids.items()}, template, stops, None, for_tools
     )
 
-
+# %% ../../nbs/08_data/04_vocabulary.ipynb #f70f297c
 def templates_in(metadata: Mapping[str, Any]) -> list[Any]:
     "A file's usual template and its one for tools, without anything that we put before them."
     found = map(metadata.get, _TEMPLATES)

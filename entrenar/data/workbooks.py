@@ -31,7 +31,7 @@ def _value(value: Any) -> Any:
         return str(value).removesuffix(" 00:00:00")
     return "" if value is None else value
 
-
+# %% ../../nbs/08_data/09_workbooks.ipynb #382b88e0
 def _sheet(path: Path, stack: ExitStack, formulas: bool) -> Iterator[tuple[int, Any]]:
     "Numbered rows: of values and formulas, or else of cells with their saved results."
     import openpyxl
@@ -82,7 +82,7 @@ def _results(path: Path, stack: ExitStack) -> Iterator[tuple[int, list[Any]]]:
         if any(str(_value(value)).strip() for value in filled.values()):
             yield number, [_value(filled.get(i)) for i in range(max(filled) + 1)]
 
-
+# %% ../../nbs/08_data/09_workbooks.ipynb #a5ee9eca
 def sheet_cells(path: Path) -> Iterator[tuple[int, list[Any]]]:
     "Each row that is not blank, with its number."
     try:

@@ -38,7 +38,7 @@ def joules(energy: EnergyMetrics) -> str:
     "An energy, and where the figure came from."
     return f"{energy.joules_total:,.{0 if energy.joules_total >= 100 else 2}f} J ({energy.source})"
 
-
+# %% ../../nbs/15_efficiency/03_benchmark.ipynb #a10281b9
 def row_of(entry: BenchmarkEntry) -> dict[str, Any]:
     "An entry's figures, side by side."
     return {
@@ -55,7 +55,18 @@ def _entry(fields: dict[str, Any]) -> BenchmarkEntry:
         CostMetrics(**fields["cost"]), EnergyMetrics(**fields["energy"]),
     )  # fmt: skip
 
-# %% ../../nbs/15_efficiency/03_benchmark.ipynb #6207376a
+
+def _entries_in(text: str) -> list[BenchmarkEntry]:
+    try:
+        contents = json.loads(text)
+        if contents["format_version"] != 1:
+            raise InputError("it is not in format 1, so upgrade entrenar")
+        return list(map(_entry, contents["entries"]))
+    except (ValueError, TypeError, KeyError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200].rstrip(".")
+        raise InputError(f"This is not a benchmark as to_json writes it: {cause}.") from None
+
+# %% ../../nbs/15_efficiency/03_benchmark.ipynb #8f083ce0
 class Statistics(dict[str, float]):
     "`count`, and the `min`, `max` and `avg` of `quality_`, `cost_` and `energy_`, as keys and as attributes. With no entries, all are 0."
 
@@ -65,6 +76,33 @@ class Statistics(dict[str, float]):
         return self[name]
 
 
+def _statistics(entries: Sequence[BenchmarkEntry]) -> Statistics:
+    found = Statistics(count=len(entries))
+    for measure, name in enumerate(("quality", "cost", "energy")):
+        values = [abs(standing(entry)[measure]) for entry in entries] or [0.0]
+        found[f"{name}_min"], found[f"{name}_max"] = min(values), max(values)
+        found[f"{name}_avg"] = math.fsum(values) / len(values)
+    return found
+
+
+def _report(entries: Sequence[BenchmarkEntry]) -> str:
+    found, best, count = _statistics(entries), frontier(entries), len(entries)
+    ranges, score = [["", "min", "avg", "max"]], "{:.4f}".format
+    shows: list[Callable[[float], str]] = [score, dollars, "{:,.0f} J".format]
+    for name, title, show in zip(["quality", "cost", "energy"], ["Quality Scores", "Costs", "Energy"], shows):
+        ranges.append([title, *(show(found[f"{name}_{end}"]) for end in ranges[0][1:])])
+    rows = [
+        [e.run_id, str(e.paradigm), score(e.quality_score), dollars(e.cost.total_cost_usd), joules(e.energy)]
+        for e in best
+    ]
+    measured = sum(entry.energy.measured for entry in entries)
+    return "\n\n".join([
+        f"Benchmark Report ({count} entries)", aligned(ranges),
+        f"Energy was measured for {measured}, and estimated for {count - measured}.",
+        f"Pareto Frontier ({len(best)} of {count})\n{aligned(rows, left=2)}",
+    ])  # fmt: skip
+
+# %% ../../nbs/15_efficiency/03_benchmark.ipynb #6207376a
 def _least(
     entries: Iterable[BenchmarkEntry], measure: Callable[[BenchmarkEntry], float]
 ) -> BenchmarkEntry | None:
@@ -131,39 +169,11 @@ class CostPerformanceBenchmark:
         return [entry for entry in self if predicate(entry.device)]
 
     def statistics(self) -> Statistics:
-        found = Statistics(count=len(self))
-        for measure, name in enumerate(("quality", "cost", "energy")):
-            values = [abs(standing(entry)[measure]) for entry in self] or [0.0]
-            found[f"{name}_min"], found[f"{name}_max"] = min(values), max(values)
-            found[f"{name}_avg"] = math.fsum(values) / len(values)
-        return found
+        return _statistics(self.entries)
 
     def comparison_report(self) -> str:
         "The statistics and the frontier, as text."
-        found, best = self.statistics(), self.pareto_frontier()
-        measures: dict[str, tuple[str, Callable[[float], str]]] = {
-            "quality": ("Quality Scores", "{:.4f}".format), "cost": ("Costs", dollars), "energy": ("Energy", "{:,.0f} J".format),
-        }  # fmt: skip
-        ranges = [
-            [title, *(show(found[f"{name}_{end}"]) for end in ("min", "avg", "max"))]
-            for name, (title, show) in measures.items()
-        ]
-        rows = [
-            [
-                e.run_id,
-                str(e.paradigm),
-                f"{e.quality_score:.4f}",
-                dollars(e.cost.total_cost_usd),
-                joules(e.energy),
-            ]
-            for e in best
-        ]
-        measured = sum(entry.energy.measured for entry in self)
-        return "\n\n".join([
-            f"Benchmark Report ({len(self)} entries)", aligned([["", "min", "avg", "max"], *ranges]),
-            f"Energy was measured for {measured}, and estimated for {len(self) - measured}.",
-            f"Pareto Frontier ({len(best)} of {len(self)})\n{aligned(rows, left=2)}",
-        ])  # fmt: skip
+        return _report(self.entries)
 
     def to_json(self) -> str:
         return json.dumps({"format_version": 1, "entries": self.entries}, default=vars)
@@ -171,21 +181,21 @@ class CostPerformanceBenchmark:
     @staticmethod
     def from_json(text: str) -> "CostPerformanceBenchmark":
         "The benchmark that `to_json` gave this text for."
-        try:
-            contents = json.loads(text)
-            if contents["format_version"] != 1:
-                raise InputError("it is not in format 1, so upgrade entrenar")
-            return CostPerformanceBenchmark([_entry(fields) for fields in contents["entries"]])
-        except (ValueError, TypeError, KeyError, RecursionError) as error:
-            cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)[:200].rstrip(".")
-            raise InputError(f"This is not a benchmark as to_json writes it: {cause}.") from None
+        return CostPerformanceBenchmark(_entries_in(text))
+
+    def rows(self) -> list[dict[str, Any]]:
+        "Each entry's figures. `pareto` marks the frontier."
+        on = set(map(id, self.pareto_frontier()))
+        return [self._row(entry) | {"pareto": id(entry) in on} for entry in self]
+
+    def _row(self, entry: BenchmarkEntry) -> dict[str, Any]:
+        return row_of(entry)
 
     def to_frame(self) -> Any:
         "A DataFrame with a row for each entry. `pareto` marks the frontier."
         import pandas
 
-        on = set(map(id, self.pareto_frontier()))
-        return pandas.DataFrame([row_of(entry) | {"pareto": id(entry) in on} for entry in self])
+        return pandas.DataFrame(self.rows())
 
     def plot(self) -> Any:
         "Draw quality against dollars and against joules, and return the matplotlib figure."

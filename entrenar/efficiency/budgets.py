@@ -25,14 +25,6 @@ Limit = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Place = Annotated[str, Field(pattern=r"^[^\x00]+$", max_length=4000)]
 Lower = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
-_PATTERNS = {"godprocess": "GodProcess", "tightloop": "TightLoop"}
-Pattern = BeforeValidator(lambda value: _PATTERNS.get(re.sub("[_ -]", "", str(value).lower()), value))
-_KEYS = {
-    "critical_path": ("max_duration_ms",),
-    "span_count": ("max_spans",),
-    "memory_usage": ("max_bytes", "tracking_mode"),
-    "anti_pattern": ("pattern", "threshold"),
-}
 
 
 class _Table(pydantic.BaseModel, extra="forbid", strict=True, defer_build=True):
@@ -50,6 +42,16 @@ class _Switch(_Table):
 
     def __bool__(self) -> bool:
         return self.enabled
+
+# %% ../../nbs/15_efficiency/07_budgets.ipynb #f3d75473
+_PATTERNS = {"godprocess": "GodProcess", "tightloop": "TightLoop"}
+Pattern = BeforeValidator(lambda value: _PATTERNS.get(re.sub("[_ -]", "", str(value).lower()), value))
+_KEYS = {
+    "critical_path": ("max_duration_ms",),
+    "span_count": ("max_spans",),
+    "memory_usage": ("max_bytes", "tracking_mode"),
+    "anti_pattern": ("pattern", "threshold"),
+}
 
 
 class Assertion(_Switch):
@@ -74,7 +76,7 @@ class Assertion(_Switch):
             raise ValueError(f"the type {self.type} needs {own[0]}. Add it.")
         return self
 
-
+# %% ../../nbs/15_efficiency/07_budgets.ipynb #fc05589b
 class Equivalence(_Switch):
     "How a run must resemble the golden one."
 
@@ -95,7 +97,7 @@ class Equivalence(_Switch):
             raise ValueError("expected_speedup_min is above expected_speedup_max. Swap them.")
         return self
 
-
+# %% ../../nbs/15_efficiency/07_budgets.ipynb #c3d68521
 class Lamport(_Switch):
     "How the logical clock passes from one process to another."
 
@@ -127,7 +129,7 @@ class Ci(_Table):
     export_path: Place | None = None
     compare_with_baseline: bool | None = None
 
-
+# %% ../../nbs/15_efficiency/07_budgets.ipynb #79135df3
 class Budgets(_Table):
     "A whole budgets file."
 

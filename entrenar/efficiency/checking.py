@@ -47,7 +47,7 @@ def _memory_usage(traces: Sequence[Trace], rule: Assertion) -> Finding:
         return None, rule.max_bytes, f"the trace has no measure of the bytes {word}"
     return value, rule.max_bytes, f"{value:,} bytes {word}, at most {rule.max_bytes:,.0f}"
 
-
+# %% ../../nbs/15_efficiency/10_checking.ipynb #1baaa7ad
 def _anti_pattern(traces: Sequence[Trace], rule: Assertion) -> Finding:
     limit = {"GodProcess": 0.8, "TightLoop": 0.7}[rule.pattern] if rule.threshold is None else rule.threshold
     if rule.pattern == "TightLoop":
@@ -62,14 +62,11 @@ def _anti_pattern(traces: Sequence[Trace], rule: Assertion) -> Finding:
     return value, limit, f"GodProcess: {process} holds {value:.0%} of the critical path, at most {limit:.0%}"
 
 
+_FINDERS = {find.__name__[1:]: find for find in (_critical_path, _span_count, _memory_usage, _anti_pattern)}
+
+
 def _assert(traces: Sequence[Trace], rule: Assertion) -> Outcome:
-    find = {
-        "critical_path": _critical_path,
-        "span_count": _span_count,
-        "memory_usage": _memory_usage,
-        "anti_pattern": _anti_pattern,
-    }
-    value, limit, message = find[rule.type](traces, rule)
+    value, limit, message = _FINDERS[rule.type](traces, rule)
     failure = "failed" if rule.fail_on_violation else "warned"
     status = "passed" if value is not None and value <= limit else failure
     return Outcome(rule.name, rule.type, status, message, value, limit)
@@ -138,7 +135,7 @@ def report_path(budgets: Budgets, force: bool = False) -> Path | None:
     check_output(path, force)
     return path
 
-
+# %% ../../nbs/15_efficiency/10_checking.ipynb #7954f430
 def hold(
     run: Path, budgets: Budgets, first: Sequence[Outcome] = (), compare: bool = True, force: bool = False
 ) -> CheckReport:

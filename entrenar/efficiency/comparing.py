@@ -80,23 +80,11 @@ class Comparison(CostPerformanceBenchmark):
     warnings: list[str] = field(default_factory=list)
     summaries: dict[str, dict[str, Any]] = field(default_factory=dict)
 
-    def rows(self) -> list[dict[str, Any]]:
-        "Each run's figures, with its score, time and memory."
-        on, rows = set(map(id, self.pareto_frontier())), []
-        for entry in self:
-            summary = self.summaries.get(entry.run_id, {})
-            more = {
-                name: summary.get(name, math.nan)
-                for name in ("seconds", "peak_memory_bytes", "trainable_parameters")
-            }
-            score = float(summary.get("final", {}).get(self.metric, math.nan))
-            rows.append(row_of(entry) | {self.metric: score} | more | {"pareto": id(entry) in on})
-        return rows
-
-    def to_frame(self) -> Any:
-        import pandas
-
-        return pandas.DataFrame(self.rows())
+    def _row(self, entry: BenchmarkEntry) -> dict[str, Any]:
+        summary = self.summaries.get(entry.run_id, {})
+        score = float(summary.get("final", {}).get(self.metric, math.nan))
+        more = ("seconds", "peak_memory_bytes", "trainable_parameters")
+        return row_of(entry) | {self.metric: score} | {name: summary.get(name, math.nan) for name in more}
 
     def _notes(self) -> list[str]:
         costs = [summary["cost"] for summary in self.summaries.values()]
@@ -121,7 +109,7 @@ class Comparison(CostPerformanceBenchmark):
             ])  # fmt: skip
         return printable("\n".join([aligned(lines, left=3), "", *self._notes()]))
 
-
+# %% ../../nbs/15_efficiency/05_comparing.ipynb #bb61cbc7
 def _entry(name: str, summary: dict[str, Any], metric: str) -> BenchmarkEntry:
     cost, energy = summary["cost"], summary["energy"]
     return BenchmarkEntry(
@@ -145,7 +133,7 @@ class _Shown(pydantic.BaseModel, defer_build=True):
     device_hours: Annotated[float, pydantic.Field(lt=1e7)]
     compile_seconds: float = 0
 
-
+# %% ../../nbs/15_efficiency/05_comparing.ipynb #6a0903ac
 def _finished(runs: Iterable[PathLike]) -> tuple[dict[str, dict[str, Any]], list[str]]:
     summaries, left_out = {}, []
     for run in {run.path.resolve(): run for run in map(Run, runs)}.values():

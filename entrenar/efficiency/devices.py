@@ -24,7 +24,7 @@ import psutil
 from ..base.errors import InputError, brief, suggest
 from .metrics import check_amounts
 
-# %% ../../nbs/15_efficiency/01_devices.ipynb #94fac1ba
+# %% ../../nbs/15_efficiency/01_devices.ipynb #7b1ababd
 class SimdCapability(enum.StrEnum):
     "A CPU's best vector instructions."
 
@@ -51,7 +51,7 @@ class ComputeDevice:
         "This machine's CPU, and then its GPUs."
         return [CpuInfo.here(), *GpuInfo.here()]
 
-
+# %% ../../nbs/15_efficiency/01_devices.ipynb #472b17cb
 @dataclass(frozen=True)
 class CpuInfo(ComputeDevice):
     "A processor, with its physical `cores` and its hardware `threads`."
@@ -80,7 +80,7 @@ class CpuInfo(ComputeDevice):
             model = re.findall(r"model name\s*: (.+)", file.read(2000))[0]
         return cls(psutil.cpu_count(logical=False) or threads, threads, SimdCapability(SIMD), model)
 
-
+# %% ../../nbs/15_efficiency/01_devices.ipynb #94fac1ba
 @contextmanager
 def nvml() -> Iterator[Any]:
     "NVIDIA's library, ready for use, or None. An error from the driver ends the block quietly."
@@ -97,7 +97,7 @@ def nvml() -> Iterator[Any]:
         finally:
             pynvml.nvmlShutdown()
 
-
+# %% ../../nbs/15_efficiency/01_devices.ipynb #5ef2335a
 def _named(driver: Any, cards: list[Any], name: str) -> list[Any]:
     "The cards that an entry of `CUDA_VISIBLE_DEVICES` fits: a number, or the start of a UUID."
     if name.startswith("MIG-"):
@@ -118,23 +118,17 @@ def _in_cuda_order(driver: Any) -> list[Any]:
 
 def visible_cards(driver: Any) -> list[Any]:
     "NVML's handles for `cuda:0`, `cuda:1` and so on. NVML itself counts every card, in the order of the bus."
-    cards = [
-        driver.nvmlDeviceGetHandleByIndex(i) for i in range(driver.nvmlDeviceGetCount() if driver else 0)
-    ]
-    if (
-        os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID"
-        and len({driver.nvmlDeviceGetName(card) for card in cards}) > 1
-    ):
+    cards = [*map(driver.nvmlDeviceGetHandleByIndex, range(driver.nvmlDeviceGetCount()))] if driver else []
+    by_bus = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    if not by_bus and len({driver.nvmlDeviceGetName(card) for card in cards}) > 1:
         with suppress(OSError):  # of unlike cards CUDA puts the fastest first, and only it knows which
             return _in_cuda_order(driver)
     if not cards or "CUDA_VISIBLE_DEVICES" not in os.environ:
         return cards
     fitting = (_named(driver, cards, name.strip()) for name in os.environ["CUDA_VISIBLE_DEVICES"].split(","))
-    return [
-        card for [card] in itertools.takewhile(lambda found: len(found) == 1, fitting)
-    ]  # a bad entry ends the list
+    return [card for [card] in itertools.takewhile(lambda found: len(found) == 1, fitting)]
 
-
+# %% ../../nbs/15_efficiency/01_devices.ipynb #0331174b
 @dataclass(frozen=True)
 class GpuInfo(ComputeDevice):
     "A graphics card, which is `cuda:index` to this process."
@@ -171,14 +165,11 @@ def device_from(fields: dict[str, Any]) -> ComputeDevice:
     return CpuInfo(**fields) if "cores" in fields else GpuInfo(**fields)
 
 # %% ../../nbs/15_efficiency/01_devices.ipynb #d871da69
-_PLAIN = (
-    "traditional_ml",
-    "deep_learning",
-    "full_fine_tuning",
-    "distillation",
-    "mixture_of_experts",
-    "ensemble",
-)
+_PLAIN = {
+    "traditional_ml": "traditional ML", "deep_learning": "deep learning", "full_fine_tuning": "full fine-tuning",
+    "distillation": "distillation", "mixture_of_experts": "mixture of experts", "ensemble": "ensemble",
+}  # fmt: skip
+_TITLES = _PLAIN | {"lora": "LoRA", "qlora": "QLoRA"}
 _SETTINGS = dict.fromkeys(_PLAIN, ()) | {"lora": ("rank", "alpha"), "qlora": ("rank", "bits")}
 
 
@@ -213,14 +204,7 @@ class ModelParadigm:
 
     def __str__(self) -> str:
         settings = ", ".join(f"{name} {getattr(self, name):g}" for name in _SETTINGS[self.kind])
-        name = {
-            "lora": "LoRA",
-            "qlora": "QLoRA",
-            "traditional_ml": "traditional ML",
-            "full_fine_tuning": "full fine-tuning",
-        }
-        title = name.get(self.kind, self.kind.replace("_", " "))
-        return f"{title} ({settings})" if settings else title
+        return f"{_TITLES[self.kind]} ({settings})" if settings else _TITLES[self.kind]
 
 
 for _kind in _PLAIN:

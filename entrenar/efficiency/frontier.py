@@ -17,15 +17,6 @@ from .devices import ComputeDevice, ModelParadigm
 from .metrics import CostMetrics, EnergyMetrics, check_amounts
 
 # %% ../../nbs/15_efficiency/02_frontier.ipynb #543f1529
-_KINDS = {
-    "run_id": str,
-    "paradigm": ModelParadigm,
-    "device": ComputeDevice,
-    "cost": CostMetrics,
-    "energy": EnergyMetrics,
-}
-
-
 @dataclass(frozen=True)
 class BenchmarkEntry:
     "One run. A higher `quality_score` is better."
@@ -39,8 +30,8 @@ class BenchmarkEntry:
 
     def __post_init__(self) -> None:
         check_amounts(self, "quality_score")
-        for name, kind in _KINDS.items():
-            if not isinstance(getattr(self, name), kind):
+        for name, kind in BenchmarkEntry.__annotations__.items():
+            if kind is not float and not isinstance(getattr(self, name), kind):
                 raise InputError(f"{name} is {brief(getattr(self, name))}. Give a {kind.__name__}.")
 
     def efficiency_score(self) -> float:
@@ -89,6 +80,9 @@ def frontier(entries: Sequence[BenchmarkEntry]) -> list[BenchmarkEntry]:
     return [entries[index] for index in kept]
 
 # %% ../../nbs/15_efficiency/02_frontier.ipynb #a4b5a378
+_LABEL = {"textcoords": "offset points", "fontsize": 8, "parse_math": False}
+
+
 def _panel(
     axes: Any, entries: Sequence[BenchmarkEntry], best: Sequence[BenchmarkEntry], measure: int
 ) -> None:
@@ -104,14 +98,7 @@ def _panel(
     best_so_far = list(itertools.accumulate((y for _, y in across), max))
     axes.step([x for x, _ in across], best_so_far, where="post", linewidth=1)
     for entry in entries if len(entries) <= 12 else ():
-        axes.annotate(
-            entry.run_id[-24:],
-            place(entry),
-            xytext=(5, -10),
-            textcoords="offset points",
-            fontsize=8,
-            parse_math=False,
-        )
+        axes.annotate(entry.run_id[-24:], place(entry), (5, -10), **_LABEL)
     axes.margins(0.15)
     axes.grid(alpha=0.3)
     axes.ticklabel_format(scilimits=(-4, 5), useOffset=False)

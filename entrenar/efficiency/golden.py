@@ -67,7 +67,7 @@ def sketch(values: np.ndarray) -> tuple[float, float]:
         product += float((part * signs[: len(part)]).sum())
     return math.sqrt(squares), product
 
-
+# %% ../../nbs/15_efficiency/08_golden.ipynb #bc6d0e92
 def results_of(folder: Path, weights: bool = True) -> Results:
     "The results in a golden folder, or in a run's."
     from entrenar.formats.safetensors import Safetensors, values_of
@@ -77,9 +77,7 @@ def results_of(folder: Path, weights: bool = True) -> Results:
     if not (steps := Run(folder).steps):
         raise InputError(f"{folder} has logged no step. Train first.")
     files = [*folder.glob("adapter/*.safetensors"), *folder.glob("model/*.safetensors")] if weights else []
-    spaced = steps[:: -math.ceil(len(steps) / 1000)][
-        ::-1
-    ]  # counted from the end, so that the last is among them
+    spaced = steps[:: -math.ceil(len(steps) / 1000)][::-1]  # from the end, so that the last is among them
     seconds = [step.get("seconds", 0) for step in steps[1:] or steps]
     tensors = (pair for file in sorted(files) for pair in Safetensors(file).items())
     found = {
@@ -102,7 +100,7 @@ def _same_output(ours: Results, golden: Results) -> tuple[bool, str]:
             return False, f"the weights of {name} differ"
     return True, f"the same {len(golden.losses):,} losses and {len(golden.weights):,} tensors"
 
-# %% ../../nbs/15_efficiency/08_golden.ipynb #a82faed4
+# %% ../../nbs/15_efficiency/08_golden.ipynb #a5154971
 def _census(traces: Sequence[Trace], steps: set[int]) -> Counter[tuple[object, ...]]:
     return Counter(
         (trace.process, span.step, span.kind, span.name)
@@ -119,28 +117,24 @@ def matching_share(ours: Sequence[Trace], golden: Sequence[Trace]) -> float:
     fewer, more = sorted((ours[0].totals.steps, golden[0].totals.steps))
     return (a & b).total() / max(1, a.total(), b.total()) * fewer / max(1, more)
 
-
+# %% ../../nbs/15_efficiency/08_golden.ipynb #a82faed4
 def _same_writes(ours: Sequence[Trace], golden: Sequence[Trace]) -> tuple[bool, str]:
     a, b = ([name for trace in traces for name in trace.totals.written] for traces in (ours, golden))
     for number, (now, then) in enumerate(itertools.zip_longest(a, b, fillvalue="nothing"), 1):
         if now != then:
             return False, f"write {number} is to {now}, and was to {then}"
     same = all(now.totals.written_crc == then.totals.written_crc for now, then in zip(ours, golden))
-    return (
-        same,
-        "the same files, written in the same order" if same else "the writes differ after the first 1,000",
-    )
+    if not same:
+        return False, "the writes differ after the first 1,000"
+    return True, "the same files, written in the same order"
 
 
 def _same_files(ours: Sequence[Trace], golden: Sequence[Trace]) -> tuple[bool, str]:
     a, b = (
         {name for t in traces for name in (*t.totals.opened, *t.totals.written)} for traces in (ours, golden)
     )
-    changes = [
-        f"{word} {', '.join(sorted(names)[:5])}"
-        for word, names in [("also opens", a - b), ("no longer opens", b - a)]
-        if names
-    ]
+    differences = ("also opens", a - b), ("no longer opens", b - a)
+    changes = [f"{word} {', '.join(sorted(names)[:5])}" for word, names in differences if names]
     return a == b, "; ".join(changes) or f"the same {len(a):,} files"
 
 
@@ -162,7 +156,7 @@ def _speedup(ours: Results, golden: Results, settings: Equivalence) -> Outcome:
         "speed-up", "semantic_equivalence", high >= least and (most is None or low <= most), message, middle
     )
 
-
+# %% ../../nbs/15_efficiency/08_golden.ipynb #5d3532fb
 def against_golden(run: Path, traces: Sequence[Trace], settings: Equivalence) -> Iterator[Outcome]:
     "Each comparison that the settings ask for."
     folder = Path(settings.baseline_dir)

@@ -80,12 +80,8 @@ class EnergyMetrics:
 
     @classmethod
     def from_power_readings(
-        cls,
-        readings: Iterable[tuple[float, float]],
-        samples: int = 0,
-        *,
-        carbon_kg_per_kwh: float = CARBON_KG_PER_KWH,
-    ) -> "EnergyMetrics":
+        cls, readings: Iterable[tuple[float, float]], samples: int = 0, *, carbon_kg_per_kwh: float = CARBON_KG_PER_KWH
+    ) -> "EnergyMetrics":  # fmt: skip
         "From pairs of seconds and watts, in order of time."
         points = [
             (amount("A reading's time", time), amount("A reading's power", watts)) for time, watts in readings

@@ -47,9 +47,7 @@ def replay(traces: Sequence[Trace], tracer: Any) -> list[Any]:
 # %% ../../nbs/15_efficiency/09_otlp.ipynb #8625a0a5
 def _variable(name: str) -> str:
     "A setting of the exporter, for traces or else for all signals."
-    return os.environ.get(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.environ.get(
-        f"OTEL_EXPORTER_OTLP_{name}", ""
-    )
+    return os.getenv(f"OTEL_EXPORTER_OTLP_TRACES_{name}") or os.getenv(f"OTEL_EXPORTER_OTLP_{name}", "")
 
 
 def exporter_for(settings: Otlp) -> Any:
@@ -74,7 +72,7 @@ def exporter_for(settings: Otlp) -> Any:
         )
     return OTLPSpanExporter(timeout=timeout)
 
-
+# %% ../../nbs/15_efficiency/09_otlp.ipynb #8c908707
 def export_spans(traces: Sequence[Trace], settings: Otlp) -> tuple[bool, str]:
     "Send every span. Returns whether all were accepted, and what happened."
     exporter = exporter_for(settings)

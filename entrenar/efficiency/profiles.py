@@ -30,7 +30,7 @@ def own_times(spans: Sequence[Span]) -> Iterator[tuple[Span, int]]:
         outermost.append(span)
         yield span, max(0, span.end - span.start - inside)
 
-
+# %% ../../nbs/15_efficiency/06_profiles.ipynb #91b76843
 def _row_name(span: Span) -> str:
     if span.kind == "step":
         return "(data and callbacks)"
@@ -60,7 +60,7 @@ def op_rows(trace: Trace) -> list[dict[str, Any]]:
         for name in sorted(calls, key=lambda name: -times[name, "all"])
     ]  # fmt: skip
 
-
+# %% ../../nbs/15_efficiency/06_profiles.ipynb #94ead099
 def op_text(rows: Sequence[dict[str, Any]]) -> str:
     "Those rows as a table."
     lines = [["op", "calls", "forward ms", "backward ms", "total ms", "share"]]
