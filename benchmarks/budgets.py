@@ -18,7 +18,8 @@ from entrenar import efficiency
 from entrenar.autograd import tensor
 from entrenar.base import spans
 from entrenar.base.traces import Trace, write_trace
-from entrenar.manifest.job import Job, settle
+from entrenar.run.job import build_trainer, open_job
+from entrenar.run.resolving import resolve
 from entrenar.training.folder import RunLog
 
 HERE = Path(__file__).parent
@@ -67,8 +68,8 @@ def time_inside_tracer():
 
 def overhead(folder, manifest, settings, rounds, every_step):
     """Steps with and without a tracer take turns, each going first as often as the other. Both log and show progress."""
-    job = Job(settle(manifest, settings))
-    trainer = job.trainer(job.rows)
+    job = open_job(resolve(manifest, settings))
+    trainer = build_trainer(job, job.rows)
     trainer.callbacks = [RunLog(folder, {}), *trainer.callbacks, en.training.Progress()]
     trainer.fit(max_steps=2)
     trainer.total_steps += 2 * rounds + 3

@@ -13,7 +13,7 @@ _HOMES = {
     ],
     "base": ["InputError", "RunError"],
     "kernels": ["get_num_threads", "set_num_threads", "use_blas"],
-    "manifest.running": ["train"],
+    "run.running": ["train"],
     "models": ["load_model"],
     "monitor": ["Run"],
 }
@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     )
     from .base import InputError, RunError  # noqa: F401
     from .kernels import get_num_threads, set_num_threads, use_blas  # noqa: F401
-    from .manifest.running import train  # noqa: F401
+    from .run.running import train  # noqa: F401
     from .models import load_model  # noqa: F401
     from .monitor import Run  # noqa: F401
 

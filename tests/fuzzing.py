@@ -32,7 +32,7 @@ import typer
 import entrenar as en
 from damage import damaged
 from entrenar.cli.commands import app
-from entrenar.manifest import running
+from entrenar.run import saving
 from samples import READERS, make_samples
 
 MEMORY, CPU_SECONDS, LONGEST_MESSAGE = 2 << 30, 20, 2000  # a case may have to compile a number format
@@ -144,7 +144,7 @@ def main():
     warnings.simplefilter("ignore")
     os.chdir(folder := tempfile.mkdtemp(prefix="fuzz-"))
     make_samples(command)
-    running.write_report = lambda run: None  # it draws for a second, from what the monitor reads too
+    saving.write_report = lambda run: None  # it draws for a second, from what the monitor reads too
     if options.case is not None:
         path, data, lines = case(options.readers[0], options.seed, options.case)
         path.write_bytes(data)

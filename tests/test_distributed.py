@@ -58,7 +58,7 @@ ROUNDED = {
 
 @pytest.fixture
 def files(job, monkeypatch):
-    monkeypatch.setattr("entrenar.manifest.running.write_report", lambda run: None)
+    monkeypatch.setattr("entrenar.run.saving.write_report", lambda run: None)
     monkeypatch.setattr(en.kernels, "cache_folder", lambda: job.parent / "cache/kernels")
     write_rows("train.jsonl", chats(13))
     rng = np.random.default_rng(0)

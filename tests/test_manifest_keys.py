@@ -113,7 +113,7 @@ def settings_in(text):
 
 @pytest.fixture
 def files(job, tiny, monkeypatch):
-    monkeypatch.setattr("entrenar.manifest.running.write_report", lambda run: None)
+    monkeypatch.setattr("entrenar.run.saving.write_report", lambda run: None)
     pairs = [
         {"text": "red cat", "q": row["messages"][0]["content"], "a": "ab"[i % 2]}
         for i, row in enumerate(chats(9))

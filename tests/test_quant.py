@@ -26,7 +26,7 @@ FORMATS = [*BLOCK_TYPES, *(t for t in OWN_TYPES if not re.fullmatch(r"u?int\d", 
 
 @pytest.fixture(autouse=True)
 def no_plots(monkeypatch):
-    monkeypatch.setattr("entrenar.manifest.running.write_report", lambda run: None)
+    monkeypatch.setattr("entrenar.run.saving.write_report", lambda run: None)
 
 
 def normal(*shape):

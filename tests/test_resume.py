@@ -57,8 +57,8 @@ def flags(settings):
 @pytest.mark.parametrize("name, status", [("SIGINT", 130), ("SIGTERM", 143), ("SIGKILL", -9)])
 def test_a_signal_and_then_a_new_process(name, status, job):
     code = (
-        "import sys, signal, entrenar.manifest.running as running, entrenar.cli, test_resume;"
-        f"running._watchers = lambda *_: [test_resume.Stop(5, signal.{name})]; entrenar.cli.main()"
+        "import sys, signal, entrenar.run.fitting as fitting, entrenar.cli, test_resume;"
+        f"fitting.watchers = lambda *_: [test_resume.Stop(5, signal.{name})]; entrenar.cli.main()"
     )
     arguments = ["train", job, *flags(BUSY)]
     env = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
@@ -122,7 +122,7 @@ def test_other_kinds_of_run(settings, job):
 
 def test_a_disk_that_fills_at_any_write(job, monkeypatch):
     settings = [*BUSY, "training.max_steps=4", "training.mixed_precision=null"]
-    monkeypatch.setattr("entrenar.manifest.running.write_report", lambda run: None)
+    monkeypatch.setattr("entrenar.run.saving.write_report", lambda run: None)
     expected = unbroken(job, settings)
     for room in itertools.count():
         writes = iter(range(room))

@@ -6,7 +6,9 @@
 __all__ = ['LARGEST_FILE', 'DEEPEST', 'MOST_VALUES', 'Key', 'Document']
 
 # %% ../../nbs/00_base/05_yaml.ipynb #19479578
+import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
@@ -17,8 +19,48 @@ from .errors import InputError, brief
 LARGEST_FILE, DEEPEST, MOST_VALUES = 100_000, 20, 10_000
 Key = tuple[str | int, ...]
 _TAG = "tag:yaml.org,2002:"
+_SCALARS = [_TAG + name for name in ("str", "int", "float", "bool", "timestamp", "value", "merge")]
 
 
+class _Loader(yaml.SafeLoader):
+    yaml_constructors: Any = dict.fromkeys(_SCALARS, yaml.SafeLoader.construct_scalar) | {
+        f"{_TAG}null": lambda _, node: None if node.value else "",
+        f"{_TAG}seq": yaml.SafeLoader.construct_yaml_seq,
+        f"{_TAG}map": yaml.SafeLoader.construct_yaml_map,
+    }
+
+# %% ../../nbs/00_base/05_yaml.ipynb #4140ee5c
+def _as_typed(text: str) -> str:
+    "Undo non-breaking spaces in the indentation, and curly quotes around a value."
+    text = re.sub(r"(?m)^[ \xa0]+|(?<=[:,-])\xa0", lambda found: " " * len(found[0]), text.rstrip("\x1a"))
+    return re.sub(r"(?m)^([ -]*[\w.]+: +)[“‘]([^“”‘’\"\\\n]*)[”’]( *(?:#.*)?)$", r'\1"\2"\3', text)
+
+# %% ../../nbs/00_base/05_yaml.ipynb #e2a61a51
+def _refuse(at: Any, problem: str) -> InputError:
+    return InputError(f"line {at.start_mark.line + 1}: {problem}")
+
+
+def _within_limits(depth: int, count: int, at: Any) -> None:
+    if depth > DEEPEST:
+        raise _refuse(at, f"the YAML is nested more than {DEEPEST} deep. Simplify it.")
+    if count > MOST_VALUES:
+        raise _refuse(at, f"the YAML is over {MOST_VALUES:,} values, aliases included. Simplify it.")
+
+
+def _tree(text: str, if_several: str) -> Any:
+    depth = 0
+    for count, event in enumerate(yaml.parse(text, _Loader)):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        _within_limits(depth, count, event)
+    trees = [tree for tree in yaml.compose_all(text, _Loader) if tree.end_mark.index > tree.start_mark.index]
+    if len(trees) > 1:
+        raise _refuse(
+            trees[1],
+            f"the file holds {len(trees)} YAML documents, parted by '---', and only one can be read. {if_several}",
+        )
+    return trees[0] if trees else None
+
+# %% ../../nbs/00_base/05_yaml.ipynb #53ee1e43
 class Document:
     "YAML as plain `value`s, with the `lines` of its keys and any `duplicates`. A key with nothing after it holds ''."
 
@@ -27,108 +69,49 @@ class Document:
         self.lines: dict[Key, int] = {}
         self.duplicates: list[tuple[Key, int]] = []
         try:
-            self._check_depth(text := self._as_typed(text))
-            filled = [
-                node
-                for node in yaml.compose_all(text, yaml.SafeLoader)
-                if node.end_mark.index > node.start_mark.index
-            ]
+            if tree := _tree(_as_typed(text), if_several):
+                self._walk(tree, (), 0)
+            # By way of JSON, so that each alias is a copy, and a change to it changes no other.
+            self.value = tree and json.loads(json.dumps(_Loader("").construct_document(tree)))
+        except InputError as error:
+            raise InputError(f"{place}, {error}") from None
         except yaml.MarkedYAMLError as error:
-            mark, problem = error.problem_mark, error.problem or ""
+            line, problem = error.problem_mark.line + 1 if error.problem_mark else 1, error.problem or ""
             mend = (
                 "Indent with spaces, not tabs"
                 if "\\t" in problem
                 else "Check the indentation, quotes and brackets"
             )
-            raise InputError(
-                f"{place}, line {mark.line + 1 if mark else 1}: this is not valid YAML ({problem}). {mend}."
-            ) from None
+            raise InputError(f"{place}, line {line}: this is not valid YAML ({problem}). {mend}.") from None
         except yaml.YAMLError:
             raise InputError(
                 f"{place} has characters that YAML forbids. Check that it is the right file."
             ) from None
-        if len(filled) > 1:
-            raise InputError(
-                f"{place}, line {filled[1].start_mark.line + 1}: the file holds {len(filled)} YAML documents, "
-                f"parted by '---', and only one can be read. {if_several}"
-            )
-        self.value = self._build(filled[0] if filled else None, ())
 
-    @staticmethod
-    def _as_typed(text: str) -> str:
-        "Undo what pasting from a web page does to indentation and to the quotes around a value."
-        text = re.sub(
-            r"^[ \xa0]+|(?<=[:,-])\xa0",
-            lambda found: " " * len(found[0]),
-            text.rstrip("\x1a"),
-            flags=re.MULTILINE,
-        )
-        return re.sub(r"(?m)^([ -]*[\w.]+: +)[“‘]([^“”‘’\"\\\n]*)[”’]( *(?:#.*)?)$", r'\1"\2"\3', text)
-
-    def _check_depth(self, text: str) -> None:
-        depth = 0
-        for count, event in enumerate(yaml.parse(text, yaml.SafeLoader)):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            self._within_limits(depth, count, event)
-
-    def _within_limits(self, depth: int, count: int, at: Any) -> None:
-        if depth > DEEPEST or count > MOST_VALUES:
-            limit = (
-                f"nested more than {DEEPEST} deep"
-                if depth > DEEPEST
-                else f"over {MOST_VALUES:,} values, aliases included"
-            )
-            raise InputError(
-                f"{self.place}, line {at.start_mark.line + 1}: the YAML is {limit}. Simplify it."
-            )
-
-    def _build(self, node: Any, key: Key, depth: int = 0) -> Any:
-        if node is None:
-            return None
+    def _walk(self, node: Any, key: Key, depth: int) -> None:
         self._count += 1
-        self._within_limits(depth, self._count, node)
+        _within_limits(depth, self._count, node)
         self.lines.setdefault(key, node.start_mark.line + 1)
-        if node.tag.removeprefix(_TAG) not in (
-            "map",
-            "seq",
-            "str",
-            "int",
-            "float",
-            "bool",
-            "null",
-            "timestamp",
-            "value",
-            "merge",
-        ):
-            raise InputError(
-                f"{self.place}, line {node.start_mark.line + 1}: the tag {brief(node.tag)} is not allowed. Remove it."
-            )
+        if node.tag not in _Loader.yaml_constructors:
+            raise _refuse(node, f"the tag {brief(node.tag)} is not allowed. Remove it.")
         if isinstance(node, yaml.SequenceNode):
-            return [self._build(item, (*key, i), depth + 1) for i, item in enumerate(node.value)]
-        if isinstance(node, yaml.MappingNode):
-            return self._mapping(node, key, depth + 1)
-        return None if node.tag == f"{_TAG}null" and node.value else node.value
+            for i, item in enumerate(node.value):
+                self._walk(item, (*key, i), depth + 1)
+        elif isinstance(node, yaml.MappingNode):
+            node.value = list(self._pairs(node, key, depth + 1))
 
-    def _merged(self, name: str, node: Any, key: Key, depth: int) -> dict[str, Any]:
-        "What `<<` brings in. Of several mappings, the first wins."
-        merged: dict[str, Any] = {}
-        for source in node.value[::-1] if isinstance(node, yaml.SequenceNode) else [node]:
-            built = self._build(source, key, depth)
-            merged |= built if isinstance(built, dict) else {name: built}
-        return merged
-
-    def _mapping(self, node: Any, key: Key, depth: int) -> dict[str, Any]:
-        merged: dict[str, Any] = {}
-        own: dict[str, Any] = {}
-        for name_node, value in node.value:
-            name, line = name_node.value, name_node.start_mark.line + 1
-            if name_node.tag == f"{_TAG}merge":
-                merged |= self._merged(name, value, key, depth)
-            elif not isinstance(name, str) or re.search("[\ud800-\udfff]", name):
-                raise InputError(f"{self.place}, line {line}: a key must be a plain name.")
-            elif name in own:
-                self.duplicates.append(((*key, name), line))
+    def _pairs(self, node: Any, key: Key, depth: int) -> Iterator[tuple[Any, Any]]:
+        seen = set()
+        for name, value in node.value:
+            if not isinstance(name.value, str) or re.search("[\ud800-\udfff]", name.value):
+                raise _refuse(name, "a key must be a plain name.")
+            if name.value in seen:
+                self.duplicates.append(((*key, name.value), name.start_mark.line + 1))
+                continue
+            if name.tag == f"{_TAG}merge":  # its keys are this mapping's
+                self._walk(value, key, depth)
             else:
-                self.lines[*key, name] = line
-                own[name] = self._build(value, (*key, name), depth)
-        return merged | own
+                seen.add(name.value)
+                name.tag, self.lines[*key, name.value] = f"{_TAG}str", name.start_mark.line + 1
+                self._walk(value, (*key, name.value), depth)
+            yield name, value

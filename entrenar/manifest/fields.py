@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Number', 'Name', 'Several', 'Count', 'Whole', 'Positive', 'Amount', 'Fraction', 'Share', 'Duration', 'Location',
-           'Locations', 'Names', 'MetricName', 'Metric', 'Mode', 'device_name', 'aliases', 'seconds_in', 'section_in',
-           'Section', 'Switch']
+           'Locations', 'Names', 'MetricName', 'Metric', 'Mode', 'TaskName', 'device_name', 'aliases', 'seconds_in',
+           'section_in', 'Section', 'Switch']
 
 # %% ../../nbs/18_manifest/00_fields.ipynb #d56eb2a1
 import os
@@ -16,6 +16,8 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, WrapValidator
+
+from .tasks import TASKS
 
 # %% ../../nbs/18_manifest/00_fields.ipynb #b11b7c7d
 def _number(value: Any) -> Any:
@@ -44,7 +46,7 @@ def aliases(**spellings: str) -> BeforeValidator:
         lambda value: spellings.get(_name(value), _name(value)) if isinstance(value, str) else value
     )
 
-
+# %% ../../nbs/18_manifest/00_fields.ipynb #9a754108
 def seconds_in(duration: str) -> float:
     "The length of a duration such as 90s, 45m or 2h30m."
     found = re.fullmatch(
@@ -57,7 +59,7 @@ def seconds_in(duration: str) -> float:
         raise ValueError("Input should be a length of time, such as 90s, 45m or 2h30m")
     return seconds
 
-
+# %% ../../nbs/18_manifest/00_fields.ipynb #ff24a47e
 Number, Name = BeforeValidator(_number), BeforeValidator(_name)
 Several = BeforeValidator(lambda value: value if isinstance(value, list | tuple) else [value])
 Count = Annotated[int, Field(ge=1, lt=2**31), Number]
@@ -73,7 +75,7 @@ Location = Annotated[
     BeforeValidator(lambda v: os.fspath(v) if isinstance(v, os.PathLike) else v),
 ]
 
-
+# %% ../../nbs/18_manifest/00_fields.ipynb #ec620756
 def _locations(value: Any, check: Any) -> Any:
     try:
         return check(value)
@@ -83,15 +85,15 @@ def _locations(value: Any, check: Any) -> Any:
 
 Locations = Annotated[Location | Annotated[list[Location], Field(min_length=1)], WrapValidator(_locations)]
 Names = Annotated[list[str], Several]
-MetricName = Literal[
-    "loss", "perplexity", "accuracy", "precision", "recall", "f1", "auc", "mae", "rmse", "r2"
-]
+MetricName: Any = Literal[*dict.fromkeys(name for task in TASKS.values() for name in task.metrics)]
 Metric = Annotated[
     MetricName,
     BeforeValidator(lambda v: v.removeprefix("val_") if isinstance(v, str) else v),
     aliases(**{"r²": "r2"}),
 ]
 Mode = Annotated[Literal["min", "max"], Name]
+_BuiltInTask: Any = Literal[*TASKS]
+TaskName = Annotated[_BuiltInTask, WrapValidator(lambda v, check: v if v in [*TASKS] else check(v)), Name]
 
 # %% ../../nbs/18_manifest/00_fields.ipynb #f391b8a9
 def section_in(annotation: Any) -> "type[Section] | None":
@@ -108,6 +110,20 @@ class Section(
     use_attribute_docstrings=True,
     defer_build=True,
 ):
+    _frozen: bool = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "_frozen" and self._frozen:
+            raise AttributeError(f"{name} is frozen, since the manifest has been resolved.")
+        super().__setattr__(name, value)
+
+    def _freeze(self) -> None:
+        self._frozen = True
+        for value in vars(self).values():
+            for item in value if isinstance(value, list) else [value]:
+                if isinstance(item, Section):
+                    item._freeze()
+
     @pydantic.model_validator(mode="before")
     @classmethod
     def _drop_blanks(cls, given: Any) -> Any:
@@ -125,11 +141,18 @@ class Section(
         ]
         return {key: value for key, value in given.items() if key not in blank}
 
+    def _note_edits(self) -> None:
+        "Count a default section as set if a program has set a key in it, as in `m.training.epochs = 2`."
+        for name, value in vars(self).items():
+            if isinstance(value, Section) and value.given():
+                self.model_fields_set.add(name)
+
     def given(self) -> dict[str, Any]:
         "The keys that were set, and their values."
+        self._note_edits()
         return self.model_dump(exclude_unset=True)
 
-
+# %% ../../nbs/18_manifest/00_fields.ipynb #fe9976df
 class Switch(Section):
     "A section that is on when it is present, unless it says otherwise."
 

@@ -50,7 +50,7 @@ class Alert(Section):
     patience: Count | None = None
     "Steps without a fall."
 
-
+# %% ../../nbs/18_manifest/06_schema.ipynb #3fbf5a12
 class Cost(Section):
     "Prices for the cost and carbon in `summary.json`."
 
@@ -113,5 +113,6 @@ class Manifest(Section):
 
     def to_yaml(self, *, defaults: bool = False) -> str:
         "The manifest as text. Keys that were absent stay absent, unless `defaults` is set."
+        self._note_edits()
         values = self.model_dump(mode="json", exclude_unset=not defaults, exclude_none=True)
         return yaml.safe_dump(values, sort_keys=False, allow_unicode=True)

@@ -30,6 +30,8 @@ training:
   early_stopping: {patience: 5}   # epochs without a lower validation loss
   checkpoint: {save_best: true}   # end on the best epoch's weights
 """
+
+# %% ../../nbs/18_manifest/19_templates.ipynb #ab46afdc
 TEMPLATES = {
     "lora": f"""# Tune a chat model with a small adapter.
 {_CHAT}lora:
@@ -87,7 +89,7 @@ optimizer: {{name: adamw, lr: 2e-4}}
 {_TUNING}""",
 }
 
-
+# %% ../../nbs/18_manifest/19_templates.ipynb #b4c7df54
 def template(name: str) -> str:
     "A commented manifest."
     if (name := name.lower()) not in TEMPLATES:

@@ -27,7 +27,7 @@ class WeightedTeacher(Teacher):
     weight: Positive = 1.0
     "Its say, against the other teachers' weights."
 
-
+# %% ../../../nbs/18_manifest/03_distillation.ipynb #08770337
 class Layers(Switch):
     "Also match hidden states, layer by layer. It needs one teacher, and no `top_k`."
 
@@ -44,15 +44,11 @@ class Layers(Switch):
 def _as_layers(value: Any) -> Any:
     if isinstance(value, dict) and value and all(str(key).isdecimal() for key in value):
         value = list(value.items())
-    return (
-        {"pairs": value}
-        if isinstance(value, list)
-        else {"enabled": value}
-        if value and not isinstance(value, dict | Layers)
-        else value
-    )
+    if isinstance(value, list):
+        return {"pairs": value}
+    return {"enabled": value} if value and not isinstance(value, dict | Layers) else value
 
-
+# %% ../../../nbs/18_manifest/03_distillation.ipynb #7318848a
 _Named = BeforeValidator(lambda value: {"source": value} if isinstance(value, str) else value)
 
 

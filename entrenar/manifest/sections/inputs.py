@@ -23,6 +23,7 @@ from entrenar.manifest.fields import (
     Section,
     Several,
     Share,
+    TaskName,
     Whole,
     aliases,
     device_name,
@@ -67,14 +68,14 @@ class Architecture(Section):
     rope_theta: Annotated[float, Field(gt=1), Number] | None = None
     "The base of the rotary frequencies."
 
-
+# %% ../../../nbs/18_manifest/01_inputs.ipynb #df1cae93
 class Model(Section):
     "What to train. Give `source` or `architecture`."
 
     source: Location | None = None
-    "A Hub id, a model's folder, a `.gguf` file, or a run's folder that holds a whole model."
+    "A Hub id, a model's folder, a `.gguf` file, or a finished run. An adapter, or a run that made one, is trained further."
     architecture: Architecture | None = None
-    task: Annotated[Literal["causal_lm", "classification", "regression"], Name] | None = None
+    task: TaskName | None = None
     "By default, `causal_lm` for a language model, and otherwise whichever suits the target column."
     device: Annotated[str, Name, AfterValidator(device_name)] = "auto"
     "`cpu`, `cuda`, `cuda:N`, or `auto`: a GPU if there is one that passes its self-check, and otherwise the CPU."
@@ -93,7 +94,7 @@ def column_names(value: Any) -> Any:
     "A list of names, which may be written with commas between them."
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
-
+# %% ../../../nbs/18_manifest/01_inputs.ipynb #f9e9ec19
 class Split(Section):
     "Shares of `data.source`, which add up to at most 1."
 
@@ -119,7 +120,7 @@ class LoaderSettings(Section):
     drop_last: bool = False
     "Leave out an epoch's last batch if it is short."
 
-
+# %% ../../../nbs/18_manifest/01_inputs.ipynb #5d0927fe
 ColumnType = Literal["numeric", "categorical", "date", "date_dmy", "date_mdy", "text", "target", "ignore"]
 
 

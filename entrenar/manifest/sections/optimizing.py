@@ -38,7 +38,7 @@ OPTIMIZERS: dict[str, dict[str, Any]] = {
 }
 OptimizerName: Any = Literal[*OPTIMIZERS]
 
-
+# %% ../../../nbs/18_manifest/04_optimizing.ipynb #d1fc0571
 class ParamGroup(Section):
     "Settings for some parameters. Each goes to the first group that matches it."
 
@@ -95,7 +95,7 @@ SCHEDULES: dict[str, dict[str, Any]] = {
 }  # fmt: skip
 ScheduleName: Any = Literal[*SCHEDULES]
 
-
+# %% ../../../nbs/18_manifest/04_optimizing.ipynb #53a0a859
 class Warmup(Section):
     "A straight climb to the schedule's first rate, before its own count starts. Give `steps` or `ratio`."
 
@@ -106,7 +106,7 @@ class Warmup(Section):
     start_lr: Amount = 0.0
     "The first step's rate."
 
-
+# %% ../../../nbs/18_manifest/04_optimizing.ipynb #d1938f34
 class Scheduler(Section):
     "How the learning rate changes. The settings are PyTorch's, and count optimizer steps."
 

@@ -54,8 +54,8 @@ class MixedPrecision(Switch):
 class Distributed(Section):
     "Train on several processes, on one machine or many. It needs the `mpi` extra."
 
-    strategy: Annotated[Literal["ddp", "deepspeed", "fsdp"], Name] = "ddp"
-    "`ddp` sums gradients. `deepspeed` shards them and the moments: ZeRO stage 2, without that library. `fsdp` shards the weights too."
+    strategy: Annotated[Literal["ddp", "deepspeed", "fsdp"], aliases(zero2="deepspeed", zero3="fsdp")] = "ddp"
+    "`ddp` sums gradients. `deepspeed` or `zero2` shards them and the moments, without that library. `fsdp` or `zero3`, the weights too."
     world_size: Annotated[int, Field(ge=1, le=65536), Number] | None = None
     "The number of processes. Under `mpiexec` or `srun` it may be left out."
     gradient_as_bucket_view: bool | None = None
@@ -91,7 +91,7 @@ class EarlyStopping(Switch):
     mode: Mode | None = None
     "Whether lower or higher is better. By default, from the metric's name."
 
-
+# %% ../../../nbs/18_manifest/05_training.ipynb #688c8a35
 class CrossValidation(Section):
     "Before the run itself, train and score once for each fold of the training rows."
 
@@ -142,7 +142,7 @@ class Stage(Section):
     until_step: Count | None = None
     "The stage's last step. The last stage may leave it out."
 
-
+# %% ../../../nbs/18_manifest/05_training.ipynb #676284a2
 class Training(Section):
     "How long and how to train. Give at most one of `epochs`, `max_steps` and `duration`."
 

@@ -82,7 +82,7 @@ class Calibration(Section):
     percentile: Annotated[float, Field(gt=50, le=100), Number] | None = None
     "Where the `percentile` method clips, at each end. By default, 99.9."
 
-
+# %% ../../../nbs/18_manifest/02_weights.ipynb #26698123
 class Quantize(Switch):
     "Also save the result as `quantized/`, with its linear layers, the head aside, on an even grid."
 

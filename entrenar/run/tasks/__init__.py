@@ -1,0 +1,1 @@
+"""Private: a module for each task. `manifest.tasks` is their registry."""
