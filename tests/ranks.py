@@ -17,7 +17,7 @@ from entrenar.training import Callback, sharing
 
 STRATEGIES = ["ddp", "deepspeed", "fsdp"]
 RANK = en.distributed.rank()
-mock.patch("entrenar.manifest.running.write_report").start()
+mock.patch("entrenar.run.saving.write_report").start()
 mock.patch("entrenar.kernels.cache_folder", lambda: Path("cache/kernels").resolve()).start()  # for teachers
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import entrenar as en
+from entrenar import InputError
 from entrenar.data.batches import digest
 from entrenar.manifest import load_manifest
 from entrenar.manifest.tasks import TASKS, TaskEntry
@@ -16,8 +17,8 @@ from support import write_rows
 class Counting(Task):
     """From nothing but the abstract methods: a language model on rows such as {"up_to": 5}."""
 
-    def __init__(self, m, base, started):
-        super().__init__(m, base, started)
+    def __init__(self, m, base, started, objective):
+        super().__init__(m, base, started, objective)
         self.ends = []
 
     def read(self, rows, label_by):
@@ -101,3 +102,22 @@ def test_zero_stages_name_the_strategies(job):
             load_manifest(job, [f"training.distributed.strategy={name}"]).training.distributed.strategy
             == strategy
         )
+
+
+class Doubled(en.training.Objective):
+    def compute_loss(self, model, batch):
+        total, count = model.loss(batch)
+        return 2 * total, count
+
+
+def test_a_programs_objective_is_trained_on_and_scores_the_held_out_rows(job):
+    settings = ["optimizer.lr=0", "data.test=val.jsonl"]
+    plain = en.train(job, settings).summary["final"]
+    doubled = en.train(job, settings, objective=Doubled(), force=True).summary["final"]
+    assert doubled == pytest.approx({name: 2 * plain[name] for name in ("loss", "val_loss", "test_loss")})
+    for setting, message in [
+        ("distillation.teacher=run", "objective itself"),
+        ("training.distributed.world_size=2", "mpiexec"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            en.train(job, [setting, "output.dir=other"], objective=Doubled())

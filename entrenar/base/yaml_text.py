@@ -23,11 +23,13 @@ _SCALARS = [_TAG + name for name in ("str", "int", "float", "bool", "timestamp",
 
 
 class _Loader(yaml.SafeLoader):
-    yaml_constructors: Any = dict.fromkeys(_SCALARS, yaml.SafeLoader.construct_scalar) | {
-        f"{_TAG}null": lambda _, node: None if node.value else "",
-        f"{_TAG}seq": yaml.SafeLoader.construct_yaml_seq,
-        f"{_TAG}map": yaml.SafeLoader.construct_yaml_map,
-    }
+    "A loader whose scalars are text. A null is None, unless nothing at all is written."
+
+
+_Loader.yaml_constructors = dict.fromkeys(_SCALARS, _Loader.construct_scalar)
+_Loader.add_constructor(f"{_TAG}null", lambda _, node: None if node.value else "")
+_Loader.add_constructor(f"{_TAG}seq", _Loader.construct_yaml_seq)
+_Loader.add_constructor(f"{_TAG}map", _Loader.construct_yaml_map)
 
 # %% ../../nbs/00_base/05_yaml.ipynb #4140ee5c
 def _as_typed(text: str) -> str:

@@ -143,7 +143,7 @@ def fit(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Callback]) 
     results |= _fit(job, trainer, log, [*callbacks, watch])
     loaders = held_out_loaders(job, trainer)
     if "test" in loaders:
-        results["final"] |= scores_of(job.m, trainer.model, loaders["test"], "test")
+        results["final"] |= scores_of(job, trainer.model, loaders["test"], "test")
     results |= job.task.finish(trainer.model, loaders)
     watch.check()
     return results
@@ -154,7 +154,7 @@ def held_out_loaders(job: Job, trainer: Trainer) -> dict[str, Loader]:
     return {name: held_out(trainer.loader, job.rows[name]) for name in sorted(job.rows.keys() - {"train"})}
 
 
-def scores_of(m: Manifest, model: Any, loader: Loader, prefix: str) -> dict[str, float]:
+def scores_of(job: Job, model: Any, loader: Loader, prefix: str) -> dict[str, float]:
     "The loss and the metrics, under the names that the summary gives them."
-    scores = evaluate(model, loader, metrics_for(m))
-    return {f"{prefix}_{name}": scores[name] for name in ("loss", *metrics_for(m))}
+    scores = evaluate(model, loader, metrics_for(job.m), objective=job.task.objective)
+    return {f"{prefix}_{name}": scores[name] for name in ("loss", *metrics_for(job.m))}

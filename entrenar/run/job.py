@@ -22,6 +22,7 @@ from ..base.errors import say
 from ..data.batches import digest
 from ..data.loader import Loader, Stage
 from ..distributed.world import World
+from ..evaluation.objective import Objective
 from ..export.gguf_writing import metadata_of
 from ..kernels import Array, Stored, choose_device, token_budget
 from ..manifest.rules import cpu_only_keys
@@ -35,7 +36,7 @@ from .resolving import metrics_for, total_batch_size
 from .sizing import check_memory, check_new_model
 from .task import Task, open_task
 from ..training import Alert, Callback, EarlyStopping, Trainer, Validation
-from ..training.sharing import SharedTrainer
+from ..training.sharing import Distributed
 
 # %% ../../nbs/19_run/10_job.ipynb #55fcd8cd
 @dataclass(frozen=True)
@@ -59,11 +60,15 @@ class Job:
 
 
 def open_job(
-    m: Manifest, started: datetime.datetime | None = None, batch_size: int = 0, world: World | None = None
+    m: Manifest,
+    started: datetime.datetime | None = None,
+    batch_size: int = 0,
+    world: World | None = None,
+    objective: Objective | None = None,
 ) -> Job:
     "Open a resolved manifest's task, and read and divide its rows."
     device = choose_device("cpu" if cpu_only_keys(m) else m.model.device)
-    task = open_task(m, started := started or datetime.datetime.now())
+    task = open_task(m, started := started or datetime.datetime.now(), objective)
     files = read_files(task)
     stages = stages_of(m.training, files)
     rows = divide(m.data, files, stages)
@@ -132,7 +137,7 @@ def _build(job: Job, rows: Array, cache: bool) -> tuple[Any, Any, Any]:
     return (
         model,
         dataset,
-        _distiller(model, teachers, m.distillation) if m.distillation else job.task.objective(model),
+        _distiller(model, teachers, m.distillation) if m.distillation else job.task.objective,
     )
 
 # %% ../../nbs/19_run/10_job.ipynb #4310ced7
@@ -155,24 +160,32 @@ def _loader(job: Job, model: Any, dataset: Any, rows: Array) -> Loader:
     }
     return Loader(dataset, **drawing, rows=rows, stages=job.stages)
 
+# %% ../../nbs/19_run/10_job.ipynb #2bd7fd51
+def _strategy(job: Job) -> dict[str, Any]:
+    if not (job.world and (settings := job.m.training.distributed)):
+        return {}
+    options = bool(settings.gradient_as_bucket_view), bool(settings.find_unused_parameters)
+    return {"strategy": Distributed(job.world, settings.strategy, *options)}
+
 # %% ../../nbs/19_run/10_job.ipynb #da08bf84
 def build_trainer(job: Job, rows: Mapping[str, Array], cache: bool = True) -> Trainer:
     "A fresh model and trainer for these `train` and `val` rows."
     m, t = job.m, job.m.training
     model, dataset, objective = _build(job, rows["train"], cache)
     loader = _loader(job, model, dataset, rows["train"])
-    optimizer = build_optimizer(objective or model, m.optimizer)
+    optimizer = build_optimizer(objective.trained(model) if objective else model, m.optimizer)
     steps = job.length(loader).get("max_steps", 1e18)
     if unreached := sum(stage.until_step >= steps for stage in job.stages[:-1]):
         say(
             f"Warning: the run ends at step {steps}, before the curriculum's last {unreached} stage(s). Train for longer."
         )
-    trainer = (SharedTrainer if job.world else Trainer)(
+    trainer = Trainer(
         model, optimizer, loader, scheduler=build_scheduler(optimizer, m.scheduler, steps), objective=objective,
         clip_norm=t.gradient.clip_norm, clip_value=t.gradient.clip_value,
         mixed_precision=t.mixed_precision.dtype if t.mixed_precision else "float32",
         loss_scale=t.mixed_precision.loss_scale if t.mixed_precision else None,
         callbacks=_callbacks(m, held_out(loader, rows["val"]) if "val" in rows else None),
+        **_strategy(job),
     )  # fmt: skip
     trainer.history = deque(maxlen=1000)  # the whole of it is on disk
     if m.quantize:

@@ -19,8 +19,8 @@ from ..base.files import PathLike, remove
 from ..base.signals import raising_signals
 from ..base.spans import active, name_process
 from ..distributed.launching import launch
-from ..distributed.sharding import STRATEGIES
 from ..distributed.world import World, joined, launched
+from ..evaluation.objective import Objective
 from ..manifest.reading import load_manifest
 from ..manifest.schema import Manifest
 from ..monitor.run import Run
@@ -29,7 +29,7 @@ from .job import Job, build_trainer, inputs_of_job, open_job
 from .resolving import Source, folder_of, total_batch_size, with_values
 from .resuming import batch_size_of, differences, settings_that_matter, start_of
 from ..training import Trainer
-from ..training.sharing import SharedTrainer
+from ..training.sharing import Distributed
 
 # %% ../../nbs/19_run/14_ranks.ipynb #edbfa321
 def with_world_size(m: Manifest) -> Manifest:
@@ -56,9 +56,9 @@ def _size(m: Manifest) -> int:
     return (m.training.distributed and m.training.distributed.world_size) or 1
 
 # %% ../../nbs/19_run/14_ranks.ipynb #df736248
-def _strategy(job: Job, trainer: Trainer, world: World) -> Any:
+def _agreed_strategy(job: Job, trainer: Trainer, world: World) -> Distributed:
     settings = job.m.training.distributed
-    assert settings is not None
+    assert settings is not None and isinstance(trainer.strategy, Distributed)
     first, *others = world.exchange(
         settings_that_matter(job.m) | inputs_of_job(job, trainer.model) | settings.model_dump()
     )
@@ -67,8 +67,7 @@ def _strategy(job: Job, trainer: Trainer, world: World) -> Any:
             raise InputError(
                 f"{key} differs between rank 0 and rank {rank}. Give every machine the same files."
             )
-    options = settings.gradient_as_bucket_view, settings.find_unused_parameters
-    return STRATEGIES[settings.strategy](world, trainer.trained, trainer.optimizer, *options)
+    return trainer.strategy
 
 # %% ../../nbs/19_run/14_ranks.ipynb #e764bc1e
 _turns: dict[int, Any] = {}  # by process, since a forked child inherits its parent's locks as they are
@@ -97,7 +96,9 @@ def leading(m: Manifest) -> Iterator[World | None]:
             world.exchange(None)
 
 
-def open_leaders_job(m: Manifest, earlier: Run | None, world: World | None) -> Job:
+def open_leaders_job(
+    m: Manifest, earlier: Run | None, world: World | None, objective: Objective | None
+) -> Job:
     "The leader's job, which continues any `earlier` run."
     started = start_of(earlier) if earlier else datetime.datetime.now().astimezone()
     batch_size = batch_size_of(earlier, m) if earlier else total_batch_size(m)
@@ -106,7 +107,7 @@ def open_leaders_job(m: Manifest, earlier: Run | None, world: World | None) -> J
             f"Sharing batches of {batch_size} rows among {world.size} ranks. Figures for threads are each rank's."
         )
         world.exchange([started.isoformat(), batch_size])
-    return open_job(m, started, batch_size, world)
+    return open_job(m, started, batch_size, world, objective)
 
 # %% ../../nbs/19_run/14_ranks.ipynb #acda258c
 @contextmanager
@@ -118,26 +119,26 @@ def together(job: Job, trainer: Trainer, fold: int) -> Iterator[dict[str, Any]]:
     if job.world is None:
         yield notes
         return
-    assert isinstance(trainer, SharedTrainer) and job.m.training.distributed
+    assert job.m.training.distributed
     name_process("rank-0")
     job.world.exchange(fold)
-    with trainer.leading(_strategy(job, trainer, job.world), folder_of(job.m)):
+    strategy = _agreed_strategy(job, trainer, job.world)
+    with strategy.leading(trainer, folder_of(job.m)):
         yield notes
     notes["distributed"] = job.m.training.distributed.model_dump(include={"strategy", "world_size"}) | {
-        "ranks": trainer.usage
+        "ranks": strategy.usage
     }
 
 # %% ../../nbs/19_run/14_ranks.ipynb #d225ffdd
-def _follow(m: Manifest) -> None:
+def _follow(m: Manifest, objective: Objective | None) -> None:
     with _alone(), joined() as world, open(os.devnull, "w") as nowhere, redirect_stderr(nowhere):
         started, batch_size = world.exchange()[0]
-        job = open_job(m, datetime.datetime.fromisoformat(started), batch_size, world)
+        job = open_job(m, datetime.datetime.fromisoformat(started), batch_size, world, objective)
         while (fold := world.exchange()[0]) is not None:
             with traced(m, folder_of(m), f"rank-{world.rank}") as tracer:
                 tracer.saving = False  # the leader writes it
                 trainer = build_trainer(job, [job.rows, *job.folds][fold])
-                assert isinstance(trainer, SharedTrainer)
-                trainer.follow(_strategy(job, trainer, world))
+                _agreed_strategy(job, trainer, world).follow(trainer)
             del trainer
 
 # %% ../../nbs/19_run/14_ranks.ipynb #6b4f573a
@@ -161,12 +162,12 @@ def leave_to_the_leader(
 ) -> Run:
     "Follow rank 0, or start the ranks if there are none yet. `objects` are the arguments that cannot be sent to them."
     if launched()[1] > 1:
-        _follow(m)
+        _follow(m, objects["objective"])
         return Run(folder_of(m), _checked=False)  # this machine may not have the folder
     for name in filter(objects.get, objects):
         raise InputError(
             f"{name} cannot be sent to the ranks that training.distributed starts. "
-            f"Run this script with `mpiexec -n {_size(m)}`, and rank 0 will call them."
+            f"Run this script with `mpiexec -n {_size(m)}`, and rank 0 will call its callbacks."
         )
     _start_ranks(_size(m), manifest, overrides, **flags)
     return Run(folder_of(m))

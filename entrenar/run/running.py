@@ -8,6 +8,7 @@ __all__ = ['train']
 # %% ../../nbs/19_run/18_running.ipynb #3277be40
 from collections.abc import Iterable, Sequence
 
+from ..evaluation.objective import Objective
 from ..monitor.run import Run
 from .accounting import budgets_of, enforce
 from .claiming import begin, claimed
@@ -26,16 +27,16 @@ def train(
     resume: bool = False,
     force: bool = False,
     callbacks: Iterable[Callback] = (),
+    objective: Objective | None = None,
 ) -> Run:
     "Run a manifest, given as a YAML file or a dictionary. Each of `overrides` is a `KEY=VALUE`, as for `--set`."
     m = with_world_size(resolve(manifest, overrides))
     budgets = budgets_of(m)
     if not leads(m):
-        return leave_to_the_leader(
-            m, manifest, overrides, {"callbacks": list(callbacks)}, resume=resume, force=force
-        )
+        objects = {"callbacks": list(callbacks), "objective": objective}
+        return leave_to_the_leader(m, manifest, overrides, objects, resume=resume, force=force)
     with leading(m) as world, claimed(m, manifest, resume, force) as claim:
-        job = open_leaders_job(m, claim.earlier, world)
+        job = open_leaders_job(m, claim.earlier, world, objective)
         trainer = build_trainer(job, job.rows)
         if log := begin(claim, job, trainer):
             with recording(job, trainer, log):

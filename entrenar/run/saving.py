@@ -51,7 +51,7 @@ def save(job: Job, trainer: Trainer, log: RunLog, results: dict[str, Any]) -> No
         )
         results["exports"] = {"quantized": _summary_of(report)}
         for name, loader in held_out_loaders(job, trainer).items():
-            results["final"] |= scores_of(m, load_model(report.path), loader, f"quantized_{name}")
+            results["final"] |= scores_of(job, load_model(report.path), loader, f"quantized_{name}")
     close(m, trainer, log, results)
 
 # %% ../../nbs/19_run/16_saving.ipynb #cc6f0a5c

@@ -18,6 +18,7 @@ from ..data.loader import Loader
 from ..data.reading import Rows
 from ..data.tables import Table
 from ..data.tokens import TokenDataset
+from ..evaluation.objective import Objective
 from ..kernels import Array
 from ..manifest.rules import new_kind, task_faults
 from ..manifest.schema import Manifest
@@ -31,8 +32,10 @@ class Task(ABC):
 
     micro_batch_tokens = 512  # on a CPU
 
-    def __init__(self, m: Manifest, base: Any, started: datetime.datetime) -> None:
-        self.m = m
+    def __init__(
+        self, m: Manifest, base: Any, started: datetime.datetime, objective: Objective | None = None
+    ) -> None:
+        self.m, self.objective = m, objective  # None is the model's own loss. A task may set one of its own.
 
     @abstractmethod
     def read(self, rows: Rows, label_by: str | None) -> tuple[Array, str]:
@@ -57,10 +60,6 @@ class Task(ABC):
     def classes(self) -> Array:
         "Each row's class, for a task that has classes."
         raise NotImplementedError
-
-    def objective(self, model: Any) -> Any:
-        "What to minimize, if not the model's own loss."
-        return None
 
     def teach(self, teacher: distill.Teacher, student: Any, source: str) -> None:
         "Make a teacher ready for the rows."
@@ -103,13 +102,15 @@ def task_for(model: Any, run: Manifest) -> type[Task]:
     return pkgutil.resolve_name(home_of(run.model.task, _kind_of(model)))
 
 
-def open_task(m: Manifest, started: datetime.datetime) -> Task:
+def open_task(m: Manifest, started: datetime.datetime, objective: Objective | None = None) -> Task:
     "The task that a resolved manifest describes, with no rows yet."
+    if objective and m.distillation:
+        raise InputError("distillation: is an objective itself, so it cannot go with another. Keep one.")
     base = starting_model(m) if m.model.source else None
     kind = new_kind(m) or _kind_of(base)
     if m.model.task:
         refuse_misfits(m, kind)
-    return pkgutil.resolve_name(home_of(m.model.task, kind))(m, base, started)
+    return pkgutil.resolve_name(home_of(m.model.task, kind))(m, base, started, objective)
 
 # %% ../../nbs/19_run/02_task.ipynb #e409fb63
 def refuse_misfits(m: Manifest, kind: str) -> None:

@@ -18,6 +18,7 @@ from ...data.loader import Loader
 from ...data.reading import Rows, find_name
 from ...data.tables import Table
 from ...data.tokenizer import load_tokenizer
+from ...evaluation.objective import Objective
 from ...formats.hub import locate_adapter
 from ...formats.runs import result_in
 from ...kernels import Array
@@ -89,10 +90,12 @@ class EncoderTask(TargetTask):
 
     kind, micro_batch_tokens = "encoder", 1024
 
-    def __init__(self, m: Manifest, base: Encoder, started: datetime.datetime) -> None:
+    def __init__(
+        self, m: Manifest, base: Encoder, started: datetime.datetime, objective: Objective | None = None
+    ) -> None:
         self.tokenizer = load_tokenizer(m.data.tokenizer) if m.data.tokenizer else base.tokenizer
         found = {"data.max_length": length_within(m.data.max_length, base.max_length)} | lora_values(m, base)
-        super().__init__(with_values(m, found), base, started)
+        super().__init__(with_values(m, found), base, started, objective)
 
     def choose_columns(self, table: Table) -> tuple[str, dict[str, Any]]:
         data = self.m.data

@@ -25,6 +25,7 @@ from ...data.reading import Rows, find_name
 from ...data.tables import Table, column_types, read_table, task_of
 from ...evaluation import evaluate
 from ...evaluation.held_out import confusion
+from ...evaluation.objective import Objective
 from ...kernels import Array
 from ...manifest.schema import Manifest
 from ...manifest.sections.inputs import Data
@@ -84,8 +85,11 @@ class TargetTask(Task):
     kind: str  # of model
     known_classes: Sequence[str] = ()
 
-    def __init__(self, m: Manifest, base: Any, started: datetime.datetime) -> None:
-        self.m, self.tables = m, list[Table]()
+    def __init__(
+        self, m: Manifest, base: Any, started: datetime.datetime, objective: Objective | None = None
+    ) -> None:
+        super().__init__(m, base, started, objective)
+        self.tables = list[Table]()
 
     @abstractmethod
     def choose_columns(self, table: Table) -> tuple[str, dict[str, Any]]:
@@ -157,8 +161,14 @@ class TableTask(TargetTask):
 
     kind = "table"
 
-    def __init__(self, m: Manifest, base: TableModel | None, started: datetime.datetime) -> None:
-        super().__init__(m, base, started)
+    def __init__(
+        self,
+        m: Manifest,
+        base: TableModel | None,
+        started: datetime.datetime,
+        objective: Objective | None = None,
+    ) -> None:
+        super().__init__(m, base, started, objective)
         self.features = base.features if base else None
         self.known_classes = base.features.target.vocabulary if base else ()
 

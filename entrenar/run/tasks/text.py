@@ -20,6 +20,7 @@ from ...data.reading import Rows
 from ...data.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
 from ...data.tokens import TokenDataset
 from ...evaluation import evaluate
+from ...evaluation.objective import Objective
 from ...kernels import Array
 from ...manifest.schema import Manifest
 from ...manifest.sections.inputs import Data
@@ -101,7 +102,8 @@ def _score(model: CausalLM, rows: Rows, run: Manifest, reading: dict[str, Any]) 
 
 
 def _export_check(model: CausalLM, run: Manifest) -> Callable[[Iterable[Any]], TokenDataset]:
-    fields = _fields(run.data) | {"max_length": min(run.data.max_length or 1024, model.max_length)}
+    fields = _fields(run.data)
+    fields["max_length"] = min(run.data.max_length or 1024, model.max_length)
     return lambda rows: TokenDataset(rows, model.tokenizer, vocab_size=model.vocab_size, **fields)
 
 # %% ../../../nbs/19_run/03_text.ipynb #bebf523f
@@ -110,7 +112,13 @@ class TextTask(Task):
 
     score, export_check = staticmethod(_score), staticmethod(_export_check)
 
-    def __init__(self, m: Manifest, base: CausalLM | None, started: datetime.datetime) -> None:
+    def __init__(
+        self,
+        m: Manifest,
+        base: CausalLM | None,
+        started: datetime.datetime,
+        objective: Objective | None = None,
+    ) -> None:
         m = with_values(m, {"model.task": m.model.task or "causal_lm"})
         refuse_misfits(m, "decoder")
         found = lora_values(m, base)
@@ -121,7 +129,12 @@ class TextTask(Task):
             tokenizer, sizes = _new_model(m, tokenizer)
             vocab_size, limit = sizes["vocab_size"], sizes["max_position_embeddings"]
             found |= {f"model.architecture.{name}": size for name, size in sizes.items()}
-        self.m = with_values(m, found | {"data.max_length": length_within(m.data.max_length, limit)})
+        super().__init__(
+            with_values(m, found | {"data.max_length": length_within(m.data.max_length, limit)}),
+            base,
+            started,
+            objective,
+        )
         self.tokenizer = _with_template(tokenizer, m.data, started)
         self.dataset = TokenDataset(None, self.tokenizer, vocab_size=vocab_size, **_fields(self.m.data))
 
