@@ -109,7 +109,7 @@ def _tuning_for(m: Manifest, trainer: Trainer) -> Tuning:
         return replace(kernels.tuning)
     tokens = trainer.loader.token_budget if unit_of(trainer) == "tokens" else trainer.loader.batch_size
     model: Any = trainer.model
-    return fastest(model, tokens, m.training.deterministic, 16 if trainer.mixed_precision == "auto" else 32)
+    return fastest(model, tokens, m.training.deterministic, trainer.mixed_precision)
 
 
 @contextmanager
@@ -123,8 +123,8 @@ def recording(job: Job, trainer: Trainer, log: RunLog) -> Iterator[None]:
         say(
             f"Training {log.summary['trainable_parameters']:,} of {log.summary['parameters']:,} parameters on {place}."
         )
-        if trainer.mixed_precision == "auto":
-            say(f"Mixed precision: {kernels.automatic_arithmetic(model.device)}.")
+        if words := kernels.products_in_words(trainer.mixed_precision, model.device):
+            say(f"Mixed precision: {words}.")
         yield
 
 # %% ../../nbs/19_run/15_fitting.ipynb #e4cbd61b
