@@ -83,11 +83,14 @@ check-export: .venv/.with-dev ## Fail if a fresh export differs from the package
 	$(BIN)/nbdev-export
 	git diff --exit-code -- entrenar && test -z "$$(git ls-files --others --exclude-standard entrenar)"
 
+# With several workers, nbdev names each page to Quarto, which then compiles the theme anew for each.
 site: .venv/.with-dev .tools/site ## Build the site in _docs/, and check its links
-	$(CONDA) run -p $(CURDIR)/.tools/site $(BIN)/nbdev-docs
+	$(CONDA) run -p $(CURDIR)/.tools/site $(BIN)/nbdev-docs --n-workers 1
+	@! grep -rlE '<(script|link|img)[^>]* (src|href)="(https?:)?//' _docs --include='*.html' || { echo "Those pages load from another host."; exit 1; }
 	.tools/site/bin/lychee --offline --include-fragments --no-progress --root-dir $(CURDIR)/_docs '_docs/**/*.html' '*.md'
 
-readme: .venv/.with-dev .tools/site ## Write README.md from nbs/index.ipynb
+readme: .venv/.with-dev .tools/site ## Write README.md from nbs/index.ipynb, with the latest figures and address
+	$(BIN)/nbdev-test nbs/index.ipynb --save && $(BIN)/nbdev-clean --fname nbs/index.ipynb
 	$(BIN)/python -c 'from nbdev.quarto import refresh_quarto_yml; refresh_quarto_yml()'
 	$(CONDA) run -p $(CURDIR)/.tools/site $(BIN)/nbdev-readme
 	sed -E 's#\]\((\./)?([a-z0-9_/]+\.ipynb)#](nbs/\2#g' README.md > README.tmp && mv README.tmp README.md

@@ -9,6 +9,7 @@ format:
     css: site.css
     filters: [{path: site.lua, at: post-quarto}]
     toc: true
+    toc-location: right-body
     html-math-method: mathml
     code-overflow: wrap
     grid: {body-width: 1020px, margin-width: 200px}
@@ -53,6 +54,7 @@ website:
           - reference/01_commands.ipynb
           - reference/12_python.ipynb
           - reference/02_data.ipynb
+          - reference/14_rows.ipynb
           - reference/03_files.ipynb
           - reference/04_models.ipynb
           - reference/13_limits.ipynb

@@ -74,39 +74,42 @@ def _kind(node: dict[str, Any]) -> str:
         return f"list of {_kind(node['items'])}" if "items" in node else "two numbers"
     if node.get("type") == "object":
         return f"names mapped to {_kind(node['additionalProperties'])}"
-    return {"string": "text", "boolean": "true or false", "integer": "whole number", "number": "number"}.get(
-        node.get("type", ""), "files"
-    )
+    words = {"string": "text", "boolean": "true or false", "integer": "whole number", "number": "number"}
+    return "files" if "$ref" in node else words.get(node.get("type", ""), "any value")
 
+# %% ../../nbs/18_manifest/20_reference.ipynb #3d10ba12
+def _defaults(variants: dict[str, Any], name: str, node: dict[str, Any]) -> dict[str, list[str]]:
+    "Each default of a key, as it is shown, with the variants that have it."
+    values = {variant: keys[name] for variant, keys in variants.items() if name in keys}
+    found: dict[str, list[str]] = {}
+    for variant, value in (values or {"": node.get("default")}).items():
+        shown = "" if value in (None, [], {}) else f"`{json.dumps(value)}`"
+        found.setdefault(shown, []).append(variant and f"`{variant}`")
+    return found
 
-def _default(family: str, name: str, node: dict[str, Any]) -> str:
-    owners = {owner: keys[name] for owner, keys in VARIANTS.get(family, {}).items() if name in keys}
-    shown = {owner: "" if value is None else f" `{json.dumps(value)}`" for owner, value in owners.items()}
-    if owners:
-        return "; ".join(
-            ", ".join(o for o in shown if shown[o] == text) + ":" * bool(text) + text
-            for text in dict.fromkeys(shown.values())
-        )
-    return "" if node.get("default") in (None, [], {}) else f"`{json.dumps(node['default'])}`"
+# %% ../../nbs/18_manifest/20_reference.ipynb #b9f0da9f
+def _table(section: type[Section], path: str, names: list[str]) -> Iterator[str]:
+    nodes = section.model_json_schema()["properties"]
+    variants = VARIANTS.get(path.split(".")[-1].removesuffix("[]"), {})
+    prefix = f"<span hidden>{path.replace('[]', '')}.</span>" * bool(path)
+    yield "| Key | Type | " + "For | " * bool(variants) + "Default | Meaning |"
+    yield "|----|-----|" + "----|" * bool(variants) + "----|----------|"
+    for name in names:
+        for default, owners in _defaults(variants, name, nodes[name]).items():
+            shown = "required" if section.model_fields[name].is_required() else default
+            cells = [_kind(nodes[name]), *[", ".join(owners)] * bool(variants), shown]
+            yield f"| {prefix}`{name}` | {' | '.join(cells)} | {nodes[name]['description']} |"
 
 
 def reference(section: type[Section] = Manifest, path: str = "") -> Iterator[str]:
     "Lines of Markdown that describe a section and those under it."
     nodes = section.model_json_schema()["properties"]
-    inner = {n: section_in(f.annotation) for n, f in section.model_fields.items()}
-    yield f"{'###' if '.' in path else '##'} {f'`{path}`' if path else 'The top level'}\n\n{section.__doc__}\n"
+    inner = {name: section_in(field.annotation) for name, field in section.model_fields.items()}
+    yield f"\n## {f'`{path}`' if path else 'The top level'}\n\n{section.__doc__}\n"
     if plain := [
         name for name, field in section.model_fields.items() if not inner[name] or field.description
     ]:
-        yield "| Key | Type | Default | Meaning |\n|----|-----|-----|----------|"
-    for name in plain:
-        default = (
-            "required"
-            if section.model_fields[name].is_required()
-            else _default(path.split(".")[-1].removesuffix("[]"), name, nodes[name])
-        )
-        yield f"| `{name}` | {_kind(nodes[name])} | {default} | {nodes[name]['description']} |"
-    yield ""
+        yield from _table(section, path, plain)
     for name, child in inner.items():
         if child:
             yield from reference(
