@@ -38,7 +38,7 @@ def _by_rules(evaluate: Callable[[], Tensor], x: Tensor) -> Array:
         jacobian[j] = 0 if x.grad is None else x.grad.numpy().ravel()
     return jacobian
 
-
+# %% ../../nbs/02_gradients/04_check.ipynb #cb57263f
 def gradcheck(
     func: Callable[..., Tensor], inputs: Tensor | Sequence[Any], *,
     eps: float = 1e-6, atol: float = 1e-5, rtol: float = 1e-3, raise_exception: bool = True,

@@ -163,12 +163,12 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
         raise ValueError(f"A dropout probability lies between 0 and 1, and {p} does not.")
     if not training or p == 0:
         return input
-    keys, kept = next_keys(len(input) if input.ndim else 1), input.saved()
+    keys, saved = next_keys(len(input) if input.ndim else 1), input.saved()
 
     def drop(array: Array) -> Array:
         return kernels.dropout(array, keys, p)
 
-    return record(drop(input.data), (input,), lambda g: (drop(g),), recompute=lambda: drop(kept()))
+    return record(drop(input.data), (input,), lambda g: (drop(g),), recompute=lambda: drop(saved()))
 
 # %% ../../nbs/02_gradients/06_functions.ipynb #5cdd9c90
 def scaled_dot_product_attention(

@@ -45,7 +45,7 @@ def _composed(input: Tensor, weight: Tensor, bias: Tensor | None, update: LowRan
     out = input @ weight.T + (0 if bias is None else bias)
     return out if update is None else out + update.scale * (update.input @ update.down.T @ update.up.T)
 
-
+# %% ../../nbs/02_gradients/08_fused.ipynb #eb9e51cc
 def linear(input: Any, weight: Tensor, bias: Tensor | None = None, update: LowRank | None = None) -> Tensor:
     "`input @ weight.T + bias`, plus the `update` if there is one."
     input = as_tensor(input, weight)
@@ -73,7 +73,7 @@ def linear(input: Any, weight: Tensor, bias: Tensor | None = None, update: LowRa
     saved = x and input, weight if wants_dx else None, *low_rank
     return record(y.reshape(*shape[:-1], y.shape[1]), (input, weight, bias, *low_rank), rule, saved=saved)
 
-
+# %% ../../nbs/02_gradients/08_fused.ipynb #be7889d6
 class _Path:
     "The way through an update. Its last product is left for the layer's own to finish, as the pair `plus`."
 
@@ -174,7 +174,7 @@ class CrossEntropyScore:
     def __call__(self, chunk: slice, logits: Array) -> Any:
         return kernels.cross_entropy(logits, self.labels[chunk]).sum(dtype=np.float64)
 
-
+# %% ../../nbs/02_gradients/08_fused.ipynb #d01f084f
 def _by_tokens(
     x: Array, weight: Tensor, score: Score, dx: Array | None, dw: Array | None, formats: Arithmetic
 ) -> Any:

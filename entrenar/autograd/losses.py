@@ -83,7 +83,7 @@ def cross_entropy(
         _composed(input, target, weight, ignore_index, reduction, label_smoothing) if found is None else found
     )
 
-
+# %% ../../nbs/02_gradients/07_losses.ipynb #129a7803
 def _composed(
     input: Tensor, target: Any, weight: Any, ignore_index: int, reduction: str, label_smoothing: float
 ) -> Tensor:
@@ -108,7 +108,7 @@ def _composed(
     count = np.sum(counted if weight is None else counted * np.asarray(weight)[labels])
     return _reduce(where(counted, losses, 0), reduction, count)
 
-
+# %% ../../nbs/02_gradients/07_losses.ipynb #dcaaf0cc
 def kl_div(input: Tensor, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
     "The divergence of log-probabilities from a target's probabilities. `batchmean` gives its mean over rows, and `mean` over elements."
     p = as_tensor(target, input)  # which may broadcast, as one distribution for all rows does
@@ -119,7 +119,7 @@ def kl_div(input: Tensor, target: Any, *, reduction: str = "mean", log_target: b
         else _reduce(losses, reduction)
     )
 
-
+# %% ../../nbs/02_gradients/07_losses.ipynb #e3cfe300
 def binary_cross_entropy_with_logits(input: Tensor, target: Any, *, reduction: str = "mean") -> Tensor:
     "The loss of logits against targets between 0 and 1."
     z, y = input.data, _matching(target, input)

@@ -70,7 +70,7 @@ class Parameter(Tensor):
         "A rule holds the parameter and not its array, so nothing decoded outlives its use."
         return lambda: self.data
 
-
+# %% ../../nbs/02_gradients/03_parameter.ipynb #6f684a5f
 def storage_of(weight: Tensor) -> Array | Stored:
     "What a kernel should read for `weight`, without decoding it."
     return weight.storage if isinstance(weight, Parameter) else weight.data

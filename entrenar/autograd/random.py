@@ -35,10 +35,9 @@ def mix(*parts: Any) -> Array:
         key ^= key >> 31
     return key
 
-
-_keys: ContextVar[tuple[Array, int] | None] = ContextVar(
-    "keys", default=None
-)  # and how often they have been used
+# %% ../../nbs/02_gradients/05_random.ipynb #873ebd20
+# The keys, and how often they have been used.
+_keys: ContextVar[tuple[Array, int] | None] = ContextVar("keys", default=None)
 
 
 def keyed(keys: Array) -> AbstractContextManager[None]:
@@ -60,7 +59,7 @@ def next_keys(count: int) -> Array:
     _keys.set((keys, uses + 1))
     return mix(keys, uses) if len(keys) == count else mix(keys[0], uses, np.arange(count))
 
-
+# %% ../../nbs/02_gradients/05_random.ipynb #04bec849
 def rewinding() -> Callable[[], AbstractContextManager[None]]:
     "A maker of blocks in which dropout draws again what it is about to draw now."
     keys, then = _keys.get(), generator.bit_generator.state

@@ -16,7 +16,7 @@ from ..kernels import Array
 
 # %% ../../nbs/02_gradients/09_recomputing.ipynb #4835bb17
 def checkpoint(function: Callable[[Tensor], Tensor], x: Tensor, parameters: Iterable[Tensor]) -> Tensor:
-    "`function(x)`, which may use `parameters`, without keeping what it makes on the way."
+    "`function(x)`, which may use `parameters`, without saving what it makes on the way."
     if not is_grad_enabled():
         return function(x)
     start, rewound, settings = Tensor(x.data), rewinding(), contextvars.copy_context()

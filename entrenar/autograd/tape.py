@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -56,9 +56,8 @@ class Node:
     ) -> None:
         self.shape, self.dtype, self.inputs, self.number = shape, dtype, inputs, next(_numbers)
         self.rule: Rule | None = rule
-        self.saved: Sequence[
-            tuple[list[int], int]
-        ] = ()  # the version counter of each tensor that the rule reads, and its count then
+        # The version counter of each tensor that the rule reads, and its count then.
+        self.saved: Sequence[tuple[list[int], int]] = ()
         self.name = ""  # set in the steps whose operations are timed
 
 # %% ../../nbs/02_gradients/00_tape.ipynb #71fe1637
@@ -84,9 +83,8 @@ def _fit(gradient: Any, node: Node) -> Array:
         raise ValueError(f"A rule gave a gradient of shape {array.shape} for an input of shape {node.shape}.")
     stretched = [extra + axis for axis, size in enumerate(node.shape) if size == 1]
     axes = (*range(extra), *stretched)
-    return summed(array, axes, longest=4096).reshape(
-        node.shape
-    )  # a micro-batch's biases stay with the quick way
+    # A micro-batch's biases stay with the quick way.
+    return summed(array, axes, longest=4096).reshape(node.shape)
 
 # %% ../../nbs/02_gradients/00_tape.ipynb #9bac79df
 SavedTensor = Callable[[], Array]
@@ -95,7 +93,7 @@ SavedTensor = Callable[[], Array]
 def mixed_precision(dtype: str) -> AbstractContextManager[None]:
     "In this block, save activations and their gradients as `bfloat16` or `float16`. `auto` also takes faster arithmetic."
     if dtype not in PRECISIONS:
-        raise ValueError(f"Activations cannot be held as {dtype!r}. Choose from: {', '.join(PRECISIONS)}.")
+        raise ValueError(f"Activations cannot be saved as {dtype!r}. Choose from: {', '.join(PRECISIONS)}.")
     return setting(precision, PRECISIONS[dtype])
 
 
@@ -137,7 +135,7 @@ def _apply(node: Node, gradient: Array) -> Sequence[Any]:
         )
     return parts
 
-
+# %% ../../nbs/02_gradients/00_tape.ipynb #ea030fd8
 def _shielded(part: Array, others: Sequence[Any]) -> Array:
     "A leaf may keep an array that a rule has just made for it alone. It is given a view of any other."
     return part.view() if sum(part is other for other in others) > 1 else part
@@ -160,7 +158,7 @@ class _Pending:
             heapq.heappush(self.queue, (-node.number, node))
         self.gradients[node] = save_for_backward(part, arithmetic_for(part).gradients)
 
-
+# %% ../../nbs/02_gradients/00_tape.ipynb #68fed6a1
 def backpropagate(root: Node, gradient: Array, retain: bool = False) -> None:
     "Send `gradient` from `root` down to the leaves."
     pending = _Pending()
@@ -192,74 +190,12 @@ def no_grad() -> Iterator[None]:
         yield
 
 # %% ../../nbs/02_gradients/00_tape.ipynb #04633d74
-class Recorded:
-    "The bookkeeping half of `Tensor`: its value, its place on the tape, and its gradient."
+class _Values:
+    "Ways to read a tensor's array."
 
     __array_priority__ = 1000  # above NumPy's and CuPy's, so that `array + tensor` comes to us
-    grad: Any = None
-    _node: Node | None = None
-    _recall: SavedTensor | None = None
-    _counter: list[int] | None = None
-    _base: "weakref.ref[Recorded] | None" = None  # the tensor of which this is a view
-
-    def __init__(self, data: Any, requires_grad: bool = False, dtype: Any = None) -> None:
-        array = as_array(data.data if isinstance(data, Recorded) else data, dtype)
-        if array.dtype.kind not in "biuf":
-            raise TypeError(f"A tensor holds numbers, not {array.dtype}.")
-        chosen = dtype is not None or hasattr(data, "dtype")
-        if array.dtype == np.float16 or (not chosen and (array.dtype.kind == "f" or requires_grad)):
-            array = array.astype(np.float32)
-        self.storage: Any = array.copy() if requires_grad else array
-        if requires_grad:
-            self.requires_grad = True
-        elif isinstance(data, Recorded) and data.dtype == array.dtype:
-            self._counter = data._version()
-
-    @property
-    def data(self) -> Array:
-        "The array itself. What is done to it is not recorded."
-        return self.storage
-
-    @data.setter
-    def data(self, value: Any) -> None:
-        self.storage = array_of(value)
-        self._changed()
-        if self._is_leaf():
-            self._node.shape, self._node.dtype = self.shape, self.dtype  # type: ignore[union-attr]
-
-    def _is_leaf(self) -> bool:
-        return self._node is not None and not self._node.inputs and self._node.rule is not None
-
-    def _version(self) -> list[int]:
-        "The version counter, which tensors that share memory share too."
-        if self._counter is None:
-            self._counter = [0]
-        return self._counter
-
-    def _changed(self) -> None:
-        self._version()[0] += 1
-        self._recall = None
-
-    def _owner(self) -> "Recorded":
-        "The tensor that this one is a view of, while that lives, and otherwise this one."
-        base = self._base() if self._base else None
-        return self if base is None else base
-
-    def _make_writable(self) -> bool:
-        "Whether each element has memory of its own that may be written."
-        repeats = any(size > 1 and not step for size, step in zip(self.shape, self.data.strides))
-        return getattr(self.data.flags, "writeable", not repeats)  # CuPy has no such flag
-
-    def _records_change(self, by: Any) -> bool:
-        "Whether a change in place belongs on the tape."
-        if not is_grad_enabled():
-            return False
-        if self._is_leaf() or (self.requires_grad and self._owner()._is_leaf()):
-            raise RuntimeError(
-                "A leaf tensor that requires grad, or a view of one, is being used in an in-place operation. "
-                "Change it under no_grad(), or write x = x + y."
-            )
-        return self.requires_grad or (isinstance(by, Recorded) and by.requires_grad)
+    storage: Any
+    data: Array
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -277,39 +213,6 @@ class Recorded:
     @property
     def ndim(self) -> int:
         return len(self.shape)
-
-    @property
-    def requires_grad(self) -> bool:
-        return self._node is not None
-
-    @requires_grad.setter
-    def requires_grad(self, wanted: bool) -> None:
-        if wanted and self.dtype.kind != "f":
-            raise TypeError(f"Only floats have gradients, and this tensor holds {self.dtype}.")
-        if wanted != self.requires_grad:
-            self._node = _leaf(self) if wanted else None
-
-    def backward(self, gradient: Any = None, retain_graph: bool = False) -> None:
-        "Add this tensor's gradient to the `grad` of every leaf that it depends on."
-        if self._node is None:
-            raise RuntimeError("This tensor depends on nothing that requires a gradient.")
-        seed = np.ones(self.shape, self.dtype) if gradient is None else array_of(gradient)
-        if seed.shape != self.shape or (gradient is None and seed.size != 1):
-            raise RuntimeError(f"backward() needs a single number, or a gradient of shape {self.shape}.")
-        backpropagate(self._node, to_device(seed, self.device), retain_graph)
-
-    def saved(self, format: str | None = None) -> SavedTensor:
-        "A function that gives this tensor's value back to a gradient rule."
-        value = self.data
-        if (
-            self._node is None or not self._node.inputs or not is_grad_enabled()
-        ):  # inputs and weights stay exact
-            return lambda: value
-        self._recall = self._recall or save_for_backward(value, format)
-        return self._recall
-
-    def _as_gradient(self, array: Array) -> "Recorded":
-        return Recorded(array)
 
     def numpy(self) -> Array:
         "The value, sharing this tensor's memory. From a GPU it is a copy."
@@ -347,19 +250,124 @@ class Recorded:
     def __int__(self) -> int:
         return int(self.item())
 
+# %% ../../nbs/02_gradients/00_tape.ipynb #e76da20b
+class _Versioned(_Values):
+    "What a change in place must know and do."
+
+    _node: Node | None = None
+    _saved: SavedTensor | None = None
+    _counter: list[int] | None = None
+    _base: "weakref.ref[Self] | None" = None  # the tensor of which this is a view
+
+    @property
+    def data(self) -> Array:
+        "The array itself. What is done to it is not recorded."
+        return self.storage
+
+    @data.setter
+    def data(self, value: Any) -> None:
+        self.storage = array_of(value)
+        self._changed()
+        if self._is_leaf():
+            self._node.shape, self._node.dtype = self.shape, self.dtype  # type: ignore[union-attr]
+
+    def _is_leaf(self) -> bool:
+        return self._node is not None and not self._node.inputs and self._node.rule is not None
+
+    def _version(self) -> list[int]:
+        "The version counter, which tensors that share memory share too."
+        if self._counter is None:
+            self._counter = [0]
+        return self._counter
+
+    def _changed(self) -> None:
+        self._version()[0] += 1
+        self._saved = None
+
+    def _owner(self) -> Self:
+        "The tensor that this one is a view of, while that lives, and otherwise this one."
+        base = self._base() if self._base else None
+        return self if base is None else base
+
+    def _make_writable(self) -> bool:
+        "Whether each element has memory of its own that may be written."
+        repeats = any(size > 1 and not step for size, step in zip(self.shape, self.data.strides))
+        return getattr(self.data.flags, "writeable", not repeats)  # CuPy has no such flag
+
+    def _records_change(self, by: Any) -> bool:
+        "Whether a change in place belongs on the tape."
+        if not is_grad_enabled():
+            return False
+        if self._is_leaf() or (self._node is not None and self._owner()._is_leaf()):
+            raise RuntimeError(
+                "A leaf tensor that requires grad, or a view of one, is being used in an in-place operation. "
+                "Change it under no_grad(), or write x = x + y."
+            )
+        return self._node is not None or (isinstance(by, _Versioned) and by._node is not None)
+
+# %% ../../nbs/02_gradients/00_tape.ipynb #c1fb9b8d
+class Recorded(_Versioned):
+    "The bookkeeping half of `Tensor`: its value, its place on the tape, and its gradient."
+
+    grad: Any = None
+
+    def __init__(self, data: Any, requires_grad: bool = False, dtype: Any = None) -> None:
+        array = as_array(data.data if isinstance(data, Recorded) else data, dtype)
+        if array.dtype.kind not in "biuf":
+            raise TypeError(f"A tensor holds numbers, not {array.dtype}.")
+        chosen = dtype is not None or hasattr(data, "dtype")
+        if array.dtype == np.float16 or (not chosen and (array.dtype.kind == "f" or requires_grad)):
+            array = array.astype(np.float32)
+        self.storage = array.copy() if requires_grad else array
+        if requires_grad:
+            self.requires_grad = True
+        elif isinstance(data, Recorded) and data.dtype == array.dtype:
+            self._counter = data._version()
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._node is not None
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if wanted and self.dtype.kind != "f":
+            raise TypeError(f"Only floats have gradients, and this tensor holds {self.dtype}.")
+        if wanted != self.requires_grad:
+            self._node = _leaf(self) if wanted else None
+
+    def backward(self, gradient: Any = None, retain_graph: bool = False) -> None:
+        "Add this tensor's gradient to the `grad` of every leaf that it depends on."
+        if self._node is None:
+            raise RuntimeError("This tensor depends on nothing that requires a gradient.")
+        seed = np.ones(self.shape, self.dtype) if gradient is None else array_of(gradient)
+        if seed.shape != self.shape or (gradient is None and seed.size != 1):
+            raise RuntimeError(f"backward() needs a single number, or a gradient of shape {self.shape}.")
+        backpropagate(self._node, to_device(seed, self.device), retain_graph)
+
+    def saved(self, format: str | None = None) -> SavedTensor:
+        "A function that gives this tensor's value back to a gradient rule."
+        value = self.data
+        if self._node is None or not self._node.inputs or not is_grad_enabled():
+            return lambda: value  # inputs and weights stay exact
+        self._saved = self._saved or save_for_backward(value, format)
+        return self._saved
+
+    def _as_gradient(self, array: Array) -> "Recorded":
+        return Recorded(array)
+
     def __repr__(self) -> str:
         values = np.array2string(self.numpy(), precision=4, separator=", ", prefix=f"{type(self).__name__}(")
         place = f", device='{self.device}'" * (self.device != "cpu")
         return f"{type(self).__name__}({values}{place}{', requires_grad=True' * self.requires_grad})"
 
     def __getstate__(self) -> dict[str, Any]:  # a copy is a leaf of its own
-        return vars(self) | {"_node": self.requires_grad, "_recall": None, "_counter": None, "_base": None}
+        return vars(self) | {"_node": self.requires_grad, "_saved": None, "_counter": None, "_base": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state | {"_node": None})
         self.requires_grad = state["_node"]
 
-
+# %% ../../nbs/02_gradients/00_tape.ipynb #f99b91aa
 def array_of(value: Any) -> Array:
     "The array in a tensor or in anything like one, on the device where it is."
     return value.data if isinstance(value, Recorded) else as_array(value)

@@ -31,14 +31,14 @@ def record(
     """Wrap an operation's `value`. `rule` maps its gradient to a tuple with a gradient, or None, for each input.
     The tape takes over the arrays that it returns.
 
-    If given, `recompute` makes the value again, so that later operations need not keep it.
+    If given, `recompute` makes the value again, so that later operations need not save it.
     `saved` are the tensors that the rule reads, which must not change before it runs. By default they are all the inputs.
     """
     out = Tensor.__new__(Tensor)
     out.storage = array = as_array(value)
     nodes = [None if x is None else x._node for x in inputs]
     if any(nodes) and is_grad_enabled():
-        out._node, out._recall = Node(array.shape, array.dtype, nodes, rule), recompute
+        out._node, out._saved = Node(array.shape, array.dtype, nodes, rule), recompute
         if saved := inputs if saved is None else saved:
             out._node.saved = [(version := x._version(), version[0]) for x in saved if x is not None]
     if (tracer := active()) and tracer.timing:
@@ -58,7 +58,7 @@ def _view_of(x: "Tensor", out: "Tensor") -> "Tensor":
     out._counter, out._base = x._version(), weakref.ref(x._owner())
     return out
 
-
+# %% ../../nbs/02_gradients/02_tensor.ipynb #b3e8e388
 def as_tensor(value: Any, like: "Tensor | None" = None) -> "Tensor":
     "`value` as a tensor. Beside a float tensor, plain numbers, arrays and whole numbers take on its precision."
     floating = like is not None and like.dtype.kind == "f"
@@ -120,7 +120,7 @@ def _power(a: "Tensor", b: "Tensor") -> "Tensor":
     value, rule = rules.power(a.data, b.data, b.requires_grad)
     return record(value, (a, b), rule)
 
-
+# %% ../../nbs/02_gradients/02_tensor.ipynb #71340e51
 def _floats(x: "Tensor") -> Array:
     return x.data if x.dtype.kind == "f" else x.data.astype(np.float32)
 
@@ -129,8 +129,8 @@ def _map(
     x: "Tensor", function: Callable[[Array], Any], slope: Callable[[Array], Any], whole: bool = False
 ) -> "Tensor":
     "`whole` says that whole numbers stay so."
-    kept = x.saved()
-    return record(function(x.data if whole else _floats(x)), (x,), lambda g: (g * slope(kept()),))
+    saved = x.saved()
+    return record(function(x.data if whole else _floats(x)), (x,), lambda g: (g * slope(saved()),))
 
 
 def _bound(x: "Tensor", bound: Any, pick: np.ufunc) -> "Tensor":
@@ -234,8 +234,174 @@ def _comparison(compare: np.ufunc) -> Callable[[Any, Any], Any]:
 def _sizes(sizes: tuple[Any, ...]) -> tuple[int, ...]:
     return tuple(sizes[0]) if sizes and isinstance(sizes[0], Sequence) else sizes
 
+# %% ../../nbs/02_gradients/02_tensor.ipynb #30a25ec6
+class _Elementwise:
+    def exp(self: Any) -> "Tensor":
+        return _map(self, np.exp, np.exp)
 
-class Tensor(Recorded):
+    def log(self: Any) -> "Tensor":
+        return _map(self, np.log, np.reciprocal)
+
+    def sqrt(self: Any) -> "Tensor":
+        return _map(self, np.sqrt, lambda x: 0.5 / np.sqrt(x))
+
+    def abs(self: Any) -> "Tensor":
+        return _map(self, np.abs, np.sign, whole=True)
+
+    def sin(self: Any) -> "Tensor":
+        return _map(self, np.sin, np.cos)
+
+    def cos(self: Any) -> "Tensor":
+        return _map(self, np.cos, lambda x: -np.sin(x))
+
+    def tanh(self: Any) -> "Tensor":
+        return _map(self, np.tanh, lambda x: 1 - np.tanh(x) ** 2)
+
+    def sigmoid(self: Any) -> "Tensor":
+        return _map(self, rules.sigmoid, rules.sigmoid_slope)
+
+    def erf(self: Any) -> "Tensor":
+        return _map(self, kernels.erf, lambda x: 2 / math.sqrt(math.pi) * np.exp(-x * x))
+
+    def relu(self: Any) -> "Tensor":
+        return _map(self, lambda x: np.maximum(x, 0), lambda x: x > 0, whole=True)
+
+    def clamp(self: Any, min: Any = -math.inf, max: Any = math.inf) -> "Tensor":
+        x = self
+        for bound, endless, pick in (min, -math.inf, np.maximum), (max, math.inf, np.minimum):
+            if bound is not None and not (isinstance(bound, float) and bound == endless):
+                x = _bound(x, bound, pick)
+        return self.clone() if x is self else x
+
+    def masked_fill(self: Any, mask: Any, value: float) -> "Tensor":
+        return where(mask, value, self)
+
+# %% ../../nbs/02_gradients/02_tensor.ipynb #b9e3ea39
+class _Reductions:
+    def sum(self: Any, dim: Dims = None, keepdim: bool = False) -> "Tensor":
+        value, rule = rules.total(self.data, axes_of(dim, self.ndim), keepdim)
+        return record(value, (self,), rule, saved=())
+
+    def mean(self: Any, dim: Dims = None, keepdim: bool = False) -> "Tensor":
+        return self.sum(dim, keepdim) / math.prod(self.shape[axis] for axis in axes_of(dim, self.ndim))
+
+    def var(self: Any, dim: Dims = None, *, correction: int = 1, keepdim: bool = False) -> "Tensor":
+        return _variance(self, dim, correction, keepdim, root=False)
+
+    def std(self: Any, dim: Dims = None, *, correction: int = 1, keepdim: bool = False) -> "Tensor":
+        return _variance(self, dim, correction, keepdim, root=True)
+
+    def cumsum(self: Any, dim: int) -> "Tensor":
+        value, rule = rules.running_total(self.data, dim)
+        return record(value, (self,), rule, saved=())
+
+    def logsumexp(self: Any, dim: Dims, keepdim: bool = False) -> "Tensor":
+        value, rule = rules.logsumexp(_floats(self), axes_of(dim, self.ndim), keepdim)
+        return record(value, (self,), rule)
+
+    def amax(self: Any, dim: Dims = None, keepdim: bool = False) -> "Tensor":
+        return _extreme(self, np.max, dim, keepdim)
+
+    def amin(self: Any, dim: Dims = None, keepdim: bool = False) -> "Tensor":
+        return _extreme(self, np.min, dim, keepdim)
+
+    def max(self: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+        return self.amax(None, keepdim) if dim is None else _pick(self, np.argmax, dim, keepdim)
+
+    def min(self: Any, dim: int | None = None, keepdim: bool = False) -> Any:
+        return self.amin(None, keepdim) if dim is None else _pick(self, np.argmin, dim, keepdim)
+
+    def argmax(self: Any, dim: int | None = None) -> "Tensor":
+        return Tensor(self.data.argmax(dim))
+
+    def softmax(self: Any, dim: int) -> "Tensor":
+        saved: SavedTensor
+        axes = axes_of(dim, self.ndim)
+        out = record(
+            rules.softmax(_floats(self), axes), (self,), lambda g: (rules.softmax_gradient(g, saved(), axes),)
+        )
+        saved = out.saved()
+        return _saving_itself(out)
+
+    def log_softmax(self: Any, dim: int) -> "Tensor":
+        value, rule = rules.log_softmax(_floats(self), axes_of(dim, self.ndim))
+        return _saving_itself(record(value, (self,), rule))
+
+# %% ../../nbs/02_gradients/02_tensor.ipynb #67a8cccd
+class _Shapes:
+    def reshape(self: Any, *shape: Any) -> "Tensor":
+        before = self.shape
+        return _view_of(
+            self, record(self.data.reshape(_sizes(shape)), (self,), lambda g: (g.reshape(before),), saved=())
+        )
+
+    view = reshape
+
+    def flatten(self: Any, start_dim: int = 0, end_dim: int = -1) -> "Tensor":
+        stop = end_dim % builtins.max(1, self.ndim) + 1
+        return self.reshape(
+            *self.shape[:start_dim], math.prod(self.shape[start_dim:stop]), *self.shape[stop:]
+        )
+
+    def unsqueeze(self: Any, dim: int) -> "Tensor":
+        return self.reshape(np.expand_dims(self.data, dim).shape)
+
+    def squeeze(self: Any, dim: Dims = None) -> "Tensor":
+        axes = axes_of(dim, self.ndim)
+        return self.reshape([size for axis, size in enumerate(self.shape) if size != 1 or axis not in axes])
+
+    def expand(self: Any, *sizes: Any) -> "Tensor":
+        shape = np.broadcast_shapes(self.shape, [1 if size == -1 else size for size in _sizes(sizes)])
+        return _view_of(self, record(np.broadcast_to(self.data, shape), (self,), lambda g: (g,), saved=()))
+
+    def permute(self: Any, *dims: Any) -> "Tensor":
+        order = axes_of(_sizes(dims), self.ndim)
+        back = np.argsort(order).tolist()
+        return _view_of(
+            self, record(self.data.transpose(order), (self,), lambda g: (g.transpose(back),), saved=())
+        )
+
+    def transpose(self: Any, dim0: int, dim1: int) -> "Tensor":
+        swap = operator.methodcaller("swapaxes", dim0, dim1)
+        return _view_of(self, record(swap(self.data), (self,), lambda g: (swap(g),), saved=()))
+
+    @property
+    def T(self: Any) -> "Tensor":
+        return self.permute(range(self.ndim)[::-1])
+
+    def gather(self: Any, dim: int, index: Any) -> "Tensor":
+        grid: list[Array] = list(np.indices((chosen := array_of(index)).shape, sparse=True))
+        grid[dim] = chosen
+        return self[tuple(grid)]
+
+# %% ../../nbs/02_gradients/02_tensor.ipynb #2b043dde
+class _Copies:
+    def detach(self: Any) -> "Tensor":
+        return Tensor(self)
+
+    def clone(self: Any) -> "Tensor":
+        return record(self.data.copy(), (self,), lambda g: (g,), saved=())
+
+    def requires_grad_(self: Any, requires_grad: bool = True) -> "Tensor":
+        self.requires_grad = requires_grad
+        return self
+
+    def to(self: Any, device: str) -> "Tensor":
+        "This tensor on `cpu`, `cuda`, `cuda:N` or `auto`. Gradients find their way back."
+        if (device := kernels.choose_device(device)) == (home := self.device):
+            return self
+        return record(
+            kernels.to_device(self.data, device), (self,), lambda g: (kernels.to_device(g, home),), saved=()
+        )
+
+    def double(self: Any) -> "Tensor":
+        return record(self.data.astype(np.float64), (self,), lambda g: (g,), saved=())
+
+    def float(self: Any) -> "Tensor":
+        return record(self.data.astype(np.float32), (self,), lambda g: (g,), saved=())
+
+# %% ../../nbs/02_gradients/02_tensor.ipynb #ef74bce7
+class Tensor(Recorded, _Elementwise, _Reductions, _Shapes, _Copies):
     "An array whose operations are recorded, so that `backward` can find gradients."
 
     grad: "Tensor | None"
@@ -269,169 +435,6 @@ class Tensor(Recorded):
 
     def __iter__(self) -> Iterator["Tensor"]:
         return (self[i] for i in range(len(self)))
-
-    # Elementwise functions, each beside its slope
-
-    def exp(self) -> "Tensor":
-        return _map(self, np.exp, np.exp)
-
-    def log(self) -> "Tensor":
-        return _map(self, np.log, np.reciprocal)
-
-    def sqrt(self) -> "Tensor":
-        return _map(self, np.sqrt, lambda x: 0.5 / np.sqrt(x))
-
-    def abs(self) -> "Tensor":
-        return _map(self, np.abs, np.sign, whole=True)
-
-    def sin(self) -> "Tensor":
-        return _map(self, np.sin, np.cos)
-
-    def cos(self) -> "Tensor":
-        return _map(self, np.cos, lambda x: -np.sin(x))
-
-    def tanh(self) -> "Tensor":
-        return _map(self, np.tanh, lambda x: 1 - np.tanh(x) ** 2)
-
-    def sigmoid(self) -> "Tensor":
-        return _map(self, rules.sigmoid, rules.sigmoid_slope)
-
-    def erf(self) -> "Tensor":
-        return _map(self, kernels.erf, lambda x: 2 / math.sqrt(math.pi) * np.exp(-x * x))
-
-    def relu(self) -> "Tensor":
-        return _map(self, lambda x: np.maximum(x, 0), lambda x: x > 0, whole=True)
-
-    def clamp(self, min: Any = -math.inf, max: Any = math.inf) -> "Tensor":
-        x = self
-        for bound, endless, pick in (min, -math.inf, np.maximum), (max, math.inf, np.minimum):
-            if bound is not None and not (isinstance(bound, float) and bound == endless):
-                x = _bound(x, bound, pick)
-        return self.clone() if x is self else x
-
-    def masked_fill(self, mask: Any, value: float) -> "Tensor":
-        return where(mask, value, self)
-
-    # Reductions
-
-    def sum(self, dim: Dims = None, keepdim: bool = False) -> "Tensor":
-        value, rule = rules.total(self.data, axes_of(dim, self.ndim), keepdim)
-        return record(value, (self,), rule, saved=())
-
-    def mean(self, dim: Dims = None, keepdim: bool = False) -> "Tensor":
-        return self.sum(dim, keepdim) / math.prod(self.shape[axis] for axis in axes_of(dim, self.ndim))
-
-    def var(self, dim: Dims = None, *, correction: int = 1, keepdim: bool = False) -> "Tensor":
-        return _variance(self, dim, correction, keepdim, root=False)
-
-    def std(self, dim: Dims = None, *, correction: int = 1, keepdim: bool = False) -> "Tensor":
-        return _variance(self, dim, correction, keepdim, root=True)
-
-    def cumsum(self, dim: int) -> "Tensor":
-        value, rule = rules.running_total(self.data, dim)
-        return record(value, (self,), rule, saved=())
-
-    def logsumexp(self, dim: Dims, keepdim: bool = False) -> "Tensor":
-        value, rule = rules.logsumexp(_floats(self), axes_of(dim, self.ndim), keepdim)
-        return record(value, (self,), rule)
-
-    def amax(self, dim: Dims = None, keepdim: bool = False) -> "Tensor":
-        return _extreme(self, np.max, dim, keepdim)
-
-    def amin(self, dim: Dims = None, keepdim: bool = False) -> "Tensor":
-        return _extreme(self, np.min, dim, keepdim)
-
-    def max(self, dim: int | None = None, keepdim: bool = False) -> Any:
-        return self.amax(None, keepdim) if dim is None else _pick(self, np.argmax, dim, keepdim)
-
-    def min(self, dim: int | None = None, keepdim: bool = False) -> Any:
-        return self.amin(None, keepdim) if dim is None else _pick(self, np.argmin, dim, keepdim)
-
-    def argmax(self, dim: int | None = None) -> "Tensor":
-        return Tensor(self.data.argmax(dim))
-
-    def softmax(self, dim: int) -> "Tensor":
-        axes = axes_of(dim, self.ndim)
-        out = record(
-            rules.softmax(_floats(self), axes), (self,), lambda g: (rules.softmax_gradient(g, kept(), axes),)
-        )
-        kept = out.saved()
-        return _saving_itself(out)
-
-    def log_softmax(self, dim: int) -> "Tensor":
-        value, rule = rules.log_softmax(_floats(self), axes_of(dim, self.ndim))
-        return _saving_itself(record(value, (self,), rule))
-
-    # Shapes and types
-
-    def reshape(self, *shape: Any) -> "Tensor":
-        before = self.shape
-        return _view_of(
-            self, record(self.data.reshape(_sizes(shape)), (self,), lambda g: (g.reshape(before),), saved=())
-        )
-
-    view = reshape
-
-    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> "Tensor":
-        stop = end_dim % builtins.max(1, self.ndim) + 1
-        return self.reshape(
-            *self.shape[:start_dim], math.prod(self.shape[start_dim:stop]), *self.shape[stop:]
-        )
-
-    def unsqueeze(self, dim: int) -> "Tensor":
-        return self.reshape(np.expand_dims(self.data, dim).shape)
-
-    def squeeze(self, dim: Dims = None) -> "Tensor":
-        axes = axes_of(dim, self.ndim)
-        return self.reshape([size for axis, size in enumerate(self.shape) if size != 1 or axis not in axes])
-
-    def expand(self, *sizes: Any) -> "Tensor":
-        shape = np.broadcast_shapes(self.shape, [1 if size == -1 else size for size in _sizes(sizes)])
-        return _view_of(self, record(np.broadcast_to(self.data, shape), (self,), lambda g: (g,), saved=()))
-
-    def permute(self, *dims: Any) -> "Tensor":
-        order = axes_of(_sizes(dims), self.ndim)
-        back = np.argsort(order).tolist()
-        return _view_of(
-            self, record(self.data.transpose(order), (self,), lambda g: (g.transpose(back),), saved=())
-        )
-
-    def transpose(self, dim0: int, dim1: int) -> "Tensor":
-        swap = operator.methodcaller("swapaxes", dim0, dim1)
-        return _view_of(self, record(swap(self.data), (self,), lambda g: (swap(g),), saved=()))
-
-    @property
-    def T(self) -> "Tensor":
-        return self.permute(range(self.ndim)[::-1])
-
-    def gather(self, dim: int, index: Any) -> "Tensor":
-        grid: list[Array] = list(np.indices((chosen := array_of(index)).shape, sparse=True))
-        grid[dim] = chosen
-        return self[tuple(grid)]
-
-    def detach(self) -> "Tensor":
-        return Tensor(self)
-
-    def clone(self) -> "Tensor":
-        return record(self.data.copy(), (self,), lambda g: (g,), saved=())
-
-    def requires_grad_(self, requires_grad: bool = True) -> "Tensor":
-        self.requires_grad = requires_grad
-        return self
-
-    def to(self, device: str) -> "Tensor":
-        "This tensor on `cpu`, `cuda`, `cuda:N` or `auto`. Gradients find their way back."
-        if (device := kernels.choose_device(device)) == (home := self.device):
-            return self
-        return record(
-            kernels.to_device(self.data, device), (self,), lambda g: (kernels.to_device(g, home),), saved=()
-        )
-
-    def double(self) -> "Tensor":
-        return record(self.data.astype(np.float64), (self,), lambda g: (g,), saved=())
-
-    def float(self) -> "Tensor":
-        return record(self.data.astype(np.float32), (self,), lambda g: (g,), saved=())
 
 # %% ../../nbs/02_gradients/02_tensor.ipynb #86a3d71e
 def where(condition: Any, input: Any, other: Any) -> Tensor:

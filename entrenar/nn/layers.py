@@ -51,7 +51,7 @@ class Linear(_Weighted):
     def forward(self, input: Tensor) -> Tensor:
         return fused.linear(input, self.weight, self.bias)
 
-
+# %% ../../nbs/03_nn/01_layers.ipynb #20d70283
 class Embedding(_Weighted):
     "A vector for each id."
 
@@ -66,7 +66,7 @@ class Embedding(_Weighted):
     def forward(self, input: Any) -> Tensor:
         return functions.embedding(input, self.weight, self.padding_idx)
 
-
+# %% ../../nbs/03_nn/01_layers.ipynb #0e454eca
 class RMSNorm(_Weighted):
     "Scale the last axes to a root mean square of 1, then by a learned weight."
 
@@ -93,7 +93,7 @@ class LayerNorm(_Weighted):
     def forward(self, input: Tensor) -> Tensor:
         return fused.norm(input, self.weight, self.eps, True, self.bias)
 
-# %% ../../nbs/03_nn/01_layers.ipynb #20d70283
+# %% ../../nbs/03_nn/01_layers.ipynb #4cebf989
 class Dropout(Module):
     "Zero a share `p` of the input while training."
 
@@ -126,7 +126,7 @@ class Softmax(Module):
     def forward(self, input: Tensor) -> Tensor:
         return input.softmax(self.dim)
 
-
+# %% ../../nbs/03_nn/01_layers.ipynb #df23ecd6
 class ReLU(Module):
     "The ReLU activation."
 

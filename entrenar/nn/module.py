@@ -16,29 +16,14 @@ import numpy as np
 
 from ..autograd import Parameter, Tensor
 from ..base import InputError
-from ..kernels import choose_device
+from ..kernels import Array, choose_device
 
 # %% ../../nbs/03_nn/00_module.ipynb #93c9bd1f
-def _likeness(name: str, module: "Module") -> tuple[str, str]:
-    "Numbered neighbours that print alike are printed once."
-    return "" if name.isdecimal() else name, repr(module)
-
-
-class Module:
-    "The base of every layer and model. Subclasses set attributes and define `forward`."
-
-    training = True
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError(f"{type(self).__name__} needs a forward method.")
-
+class _Tree:
     def named_children(self) -> Iterator[tuple[str, "Module"]]:
         return ((name, part) for name, part in list(vars(self).items()) if isinstance(part, Module))
 
-    def named_modules(self, prefix: str = "") -> Iterator[tuple[str, "Module"]]:
+    def named_modules(self: Any, prefix: str = "") -> Iterator[tuple[str, "Module"]]:
         "This module and all those inside it."
         yield prefix, self
         for name, child in self.named_children():
@@ -59,7 +44,7 @@ class Module:
     def parameters(self) -> Iterator[Parameter]:
         return (parameter for _, parameter in self.named_parameters())
 
-    def get_submodule(self, target: str) -> "Module":
+    def get_submodule(self: Any, target: str) -> "Module":
         module = self
         for name in filter(None, target.split(".")):
             module = getattr(module, name)
@@ -69,6 +54,50 @@ class Module:
         parent, _, name = target.rpartition(".")
         setattr(self.get_submodule(parent), name, module)
 
+# %% ../../nbs/03_nn/00_module.ipynb #b7c57649
+def _fitting(state_dict: Mapping[str, Any], own: dict[str, Parameter], strict: bool) -> dict[str, Array]:
+    if strict and (odd := sorted(own.keys() ^ state_dict.keys())):
+        raise InputError(
+            f"'{odd[0]}' is {'missing from the' if odd[0] in own else 'not in the model, only the'} state."
+        )
+    values = {
+        name: np.array(state_dict[name], own[name].dtype, order="C") for name in own if name in state_dict
+    }
+    for name, value in values.items():
+        if value.shape != own[name].shape:
+            raise InputError(
+                f"'{name}' has shape {value.shape} in the state and {own[name].shape} in the model."
+            )
+    return values
+
+# %% ../../nbs/03_nn/00_module.ipynb #f417d013
+def _likeness(name: str, module: "Module") -> tuple[str, str]:
+    "Numbered neighbours that print alike are printed once."
+    return "" if name.isdecimal() else name, repr(module)
+
+
+def _described(module: "Module") -> str:
+    shapes = [
+        f"{name}={list(part.shape)}" for name, part in vars(module).items() if isinstance(part, Parameter)
+    ]
+    children = ""
+    for text, group in itertools.groupby(module.named_children(), lambda pair: _likeness(*pair)):
+        first, *rest = [name for name, _ in group]
+        children += f"\n{first}-{rest[-1]}: {1 + len(rest)} x {text[1]}" if rest else f"\n{first}: {text[1]}"
+    return f"{type(module).__name__}({', '.join(shapes)}{textwrap.indent(children, '  ')})"
+
+# %% ../../nbs/03_nn/00_module.ipynb #d48ea4f9
+class Module(_Tree):
+    "The base of every layer and model. Subclasses set attributes and define `forward`."
+
+    training = True
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} needs a forward method.")
+
     def state_dict(self) -> dict[str, Tensor]:
         "The parameters' values by name, sharing their memory."
         return {name: parameter.detach() for name, parameter in self.named_parameters()}
@@ -76,19 +105,7 @@ class Module:
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> None:
         "Copy values in by name. If any does not fit, none is copied."
         own = dict(self.named_parameters())
-        if strict and (odd := sorted(own.keys() ^ state_dict.keys())):
-            raise InputError(
-                f"'{odd[0]}' is {'missing from the' if odd[0] in own else 'not in the model, only the'} state."
-            )
-        values = {
-            name: np.array(state_dict[name], own[name].dtype, order="C") for name in own if name in state_dict
-        }
-        for name, value in values.items():
-            if value.shape != own[name].shape:
-                raise InputError(
-                    f"'{name}' has shape {value.shape} in the state and {own[name].shape} in the model."
-                )
-        for name, value in values.items():
+        for name, value in _fitting(state_dict, own, strict).items():
             own[name].data = value
 
     @property
@@ -123,16 +140,7 @@ class Module:
             parameter.grad = None
 
     def __repr__(self) -> str:
-        shapes = [
-            f"{name}={list(part.shape)}" for name, part in vars(self).items() if isinstance(part, Parameter)
-        ]
-        children = ""
-        for text, group in itertools.groupby(self.named_children(), lambda pair: _likeness(*pair)):
-            first, *rest = [name for name, _ in group]
-            children += (
-                f"\n{first}-{rest[-1]}: {1 + len(rest)} x {text[1]}" if rest else f"\n{first}: {text[1]}"
-            )
-        return f"{type(self).__name__}({', '.join(shapes)}{textwrap.indent(children, '  ')})"
+        return _described(self)
 
 # %% ../../nbs/03_nn/00_module.ipynb #1a9931df
 def holding(**parts: Module) -> Any:

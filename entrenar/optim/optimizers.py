@@ -24,9 +24,7 @@ Group = dict[str, Any]
 Parameters = Iterable[Tensor] | Iterable[Group]
 
 
-class Optimizer:
-    "The base of every optimizer. Subclasses define `update`."
-
+class _Groups:
     def __init__(self, params: Parameters, defaults: Group) -> None:
         self.defaults = defaults
         self.param_groups: list[Group] = []
@@ -76,6 +74,32 @@ class Optimizer:
         for parameter in self.parameters():
             parameter.grad = None
 
+# %% ../../nbs/04_optim/00_optimizers.ipynb #d587fb37
+def _placed(state: dict[str, Any], device: str) -> dict[str, Any]:
+    return {name: kernels.to_device(x, device) if hasattr(x, "shape") else x for name, x in state.items()}
+
+
+def _restored(optimizer: _Groups, state_dict: dict[str, Any]) -> dict[Tensor, dict[str, Any]]:
+    parameters = optimizer.parameters()
+    groups = state_dict["param_groups"]
+    theirs, ours = ([len(group["params"]) for group in each] for each in (groups, optimizer.param_groups))
+    if theirs != ours:
+        raise InputError("The saved optimizer had other parameter groups. Build this one in the same way.")
+    for name in optimizer._foreign(groups[0]):
+        raise InputError(
+            f"The saved optimizer has '{name}', and {type(optimizer).__name__} has not. Use the same kind."
+        )
+    state = {parameters[int(number)]: copy.deepcopy(saved) for number, saved in state_dict["state"].items()}
+    if any(np.shape(value) not in ((), p.shape) for p, saved in state.items() for value in saved.values()):
+        raise InputError(
+            "The saved optimizer had parameters of other shapes. Build the model in the same way."
+        )
+    return {p: _placed(saved, p.device) for p, saved in state.items()}
+
+# %% ../../nbs/04_optim/00_optimizers.ipynb #97c87b8b
+class Optimizer(_Groups):
+    "The base of every optimizer. Subclasses define `update`."
+
     def step(self) -> None:
         "Update every parameter that has a gradient."
         for group in self.param_groups:
@@ -103,35 +127,11 @@ class Optimizer:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         "Continue from what `state_dict` returned."
-        parameters = self.parameters()
-        groups = state_dict["param_groups"]
-        theirs, ours = ([len(group["params"]) for group in each] for each in (groups, self.param_groups))
-        if theirs != ours:
-            raise InputError(
-                "The saved optimizer had other parameter groups. Build this one in the same way."
-            )
-        for name in self._foreign(groups[0]):
-            raise InputError(
-                f"The saved optimizer has '{name}', and {type(self).__name__} has not. Use the same kind."
-            )
-        state = {
-            parameters[int(number)]: copy.deepcopy(saved) for number, saved in state_dict["state"].items()
-        }
-        if any(
-            np.shape(value) not in ((), p.shape) for p, saved in state.items() for value in saved.values()
-        ):
-            raise InputError(
-                "The saved optimizer had parameters of other shapes. Build the model in the same way."
-            )
-        self.state = {p: _placed(saved, p.device) for p, saved in state.items()}
-        for group, saved in zip(self.param_groups, groups):
+        self.state = _restored(self, state_dict)
+        for group, saved in zip(self.param_groups, state_dict["param_groups"]):
             group.update(saved | {"params": group["params"]})
 
-
-def _placed(state: dict[str, Any], device: str) -> dict[str, Any]:
-    return {name: kernels.to_device(x, device) if hasattr(x, "shape") else x for name, x in state.items()}
-
-
+# %% ../../nbs/04_optim/00_optimizers.ipynb #a3f5dfcc
 def _slot(state: dict[str, Any], name: str, weight: Array, wanted: Any = True) -> Array:
     "A state array that starts at zero, or an empty one where an option leaves it unused."
     if wanted and name not in state:
@@ -159,14 +159,8 @@ class SGD(Optimizer):
 
 # %% ../../nbs/04_optim/00_optimizers.ipynb #3d8013e0
 def _adam(
-    weight: Array,
-    gradient: Array,
-    state: dict[str, Any],
-    group: Group,
-    lr: float,
-    decay: float,
-    shrink: float,
-) -> None:
+    weight: Array, gradient: Array, state: dict[str, Any], group: Group, lr: float, decay: float, shrink: float
+) -> None:  # fmt: skip
     "Add `decay` times the weight to the gradient, multiply the weight by `shrink`, and take Adam's step."
     beta1, beta2 = group["betas"]
     t = state["step"]
@@ -175,7 +169,7 @@ def _adam(
     numbers = lr / (1 - beta1**t), decay, shrink, 1 - beta1, 1 - beta2, (1 - beta2**t) ** -0.5, group["eps"]
     kernels.adam(weight, gradient, *moments, most, *map(float, numbers))
 
-
+# %% ../../nbs/04_optim/00_optimizers.ipynb #c8ca331c
 class Adam(Optimizer):
     "Adam, with weight decay added to the gradient."
 
@@ -215,9 +209,7 @@ class LAMB(Optimizer):
 
     def update(self, weight: Array, gradient: Array, state: dict[str, Any], group: Group) -> None:
         direction = weight.copy()
-        _adam(
-            direction, gradient, state, group, lr=-1, decay=0, shrink=group["weight_decay"]
-        )  # which makes it u
+        _adam(direction, gradient, state, group, lr=-1, decay=0, shrink=group["weight_decay"])  # makes it u
         size, length = self._over_shards(kernels.sum_of_squares(weight), kernels.sum_of_squares(direction))
         still = (size == 0) | (length == 0)
         trust = np.where(still, 1.0, np.sqrt(size / (length + still)))

@@ -31,7 +31,7 @@ def _check(name: str, value: Any, kind: Any) -> None:
                 f"{name} must be a number {'above' if divides else 'from'} 0, not {brief(value)}."
             )
 
-
+# %% ../../nbs/04_optim/01_schedules.ipynb #a2b5ad61
 @dataclass(eq=False)
 class LRScheduler:
     "The base of every schedule. Subclasses define `rate`."
@@ -42,9 +42,8 @@ class LRScheduler:
     warmup_start_lr: float = 0.0
 
     def __post_init__(self) -> None:
-        ours = (
-            type(self).__module__ == LRScheduler.__module__
-        )  # a user's subclass may have settings of any kind
+        # A user's subclass may have settings of any kind.
+        ours = type(self).__module__ == LRScheduler.__module__
         for setting in fields(self if ours else LRScheduler):
             _check(setting.name, getattr(self, setting.name), setting.type)
         self.seek(0)
@@ -78,7 +77,7 @@ class LRScheduler:
         vars(self).update(state_dict)
         self.seek(self.last_epoch)
 
-
+# %% ../../nbs/04_optim/01_schedules.ipynb #bdc4c524
 @dataclass(eq=False)
 class ConstantLR(LRScheduler):
     "The rate times `factor` for `total_iters` steps, and the plain rate from then on."
@@ -102,7 +101,7 @@ class LinearLR(LRScheduler):
         share = t / self.total_iters if t < self.total_iters else 1
         return base * (self.start_factor + (self.end_factor - self.start_factor) * share)
 
-
+# %% ../../nbs/04_optim/01_schedules.ipynb #80a62c8f
 @dataclass(eq=False)
 class CosineAnnealingLR(LRScheduler):
     "Half a cosine wave, down to `eta_min` at step `T_max`."
