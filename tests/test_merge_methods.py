@@ -10,7 +10,7 @@ from entrenar.merge import merge_arrays, streams
 from entrenar.merge.methods import METHODS
 
 RANDOM = ["dare_linear", "dare_ties", "della"]
-THINNING = [name for name, method in METHODS.items() if "density" in method.each]
+SPARSE = [name for name, method in METHODS.items() if "density" in method.each]
 SHAPES = st.sampled_from([(), (1,), (13,), (7, 11), (9, 1), (3, 5, 7)])
 SEEDS = st.integers(0, 2**32)
 
@@ -43,10 +43,10 @@ def close(ours, theirs):
 @hypothesis.given(shape=SHAPES, seed=SEEDS)
 def test_a_model_merged_with_itself_is_itself(method, shape, seed):
     [x] = arrays(1, shape, seed)
-    close(merged(method, [x, x, x], x, **({"density": 0.4} if method in THINNING else {})), x)
+    close(merged(method, [x, x, x], x, **({"density": 0.4} if method in SPARSE else {})), x)
 
 
-@pytest.mark.parametrize("method", ["task_arithmetic", "multislerp", *THINNING])
+@pytest.mark.parametrize("method", ["task_arithmetic", "multislerp", *SPARSE])
 def test_one_tune_at_full_weight_and_density_is_that_tune(method):
     base, tuned = arrays(2)
     close(merge_arrays(method, [tuned], base), tuned)
@@ -79,7 +79,7 @@ def test_slerp_stays_on_the_sphere_and_turns_evenly(t):
     assert np.vdot(a, between) == pytest.approx(np.cos(t * np.arccos(np.vdot(a, b))), abs=1e-5)
 
 
-@pytest.mark.parametrize("method", ["linear", "multislerp", "task_arithmetic", *THINNING])
+@pytest.mark.parametrize("method", ["linear", "multislerp", "task_arithmetic", *SPARSE])
 def test_all_the_weight_on_one_model_gives_that_model(method):
     base, a, b = arrays(3)
     close(merged(method, [a, b], base, weight=[0, 1]), b)
@@ -92,7 +92,7 @@ def test_equal_opposite_and_zero_tensors_give_finite_results(method, factors):
     assert np.abs(merged(method, models, base)).max() <= 3.01 * np.abs(arrays(1)[0]).max()
 
 
-@pytest.mark.parametrize("method", THINNING)
+@pytest.mark.parametrize("method", SPARSE)
 def test_density_0_is_the_base(method):
     base, *models = arrays(3)
     assert np.array_equal(merge_arrays(method, models, base, density=0), base)
@@ -127,7 +127,7 @@ def test_a_seed_gives_the_same_bytes_and_each_model_its_own_mask(method):
 def test_the_inputs_are_left_alone():
     given = arrays(3)
     for method in METHODS:
-        merged(method, given[1:], given[0], **({"density": 0.5} if method in THINNING else {}))
+        merged(method, given[1:], given[0], **({"density": 0.5} if method in SPARSE else {}))
     assert np.array_equal(given, arrays(3))
 
 

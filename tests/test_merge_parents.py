@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import entrenar as en
+from entrenar.data.tokenizer import find_template, write_templates
 from entrenar.formats.safetensors import lazy_tensor
 from entrenar.formats.weights import read_weights, write_weights
 from entrenar.merge import merge_arrays, merge_models, methods
@@ -50,6 +51,16 @@ def test_a_stop_token_follows_its_text_into_another_vocabulary(family, source, c
     )
     assert stops("out") - stops("xy") == ({"<z>"} if source == "union" else set())
     assert ("stops at '<z>'" in capsys.readouterr().err) == (source == "base")
+
+
+@pytest.mark.parametrize("template, kept", [(None, "{{ tools }}"), ("chatml", None)])
+def test_the_template_for_tools_stays_unless_the_recipe_gives_another(family, template, kept):
+    tools = shutil.copytree("a", "tools")
+    write_templates(Path(tools), "{{ messages }}", "{{ tools }}")
+    recipe = {"merge_method": "passthrough", "models": [{"model": tools}], "chat_template": template}
+    for _ in range(2):
+        merge_models(recipe, "out", force=True)
+    assert find_template(Path("out"), {}, "tool_use") == kept
 
 
 def test_a_recipe_with_tokens_is_written_so_that_it_reads_back(family):

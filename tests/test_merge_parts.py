@@ -9,13 +9,13 @@ import pytest
 
 from entrenar import InputError
 from entrenar.merge import merge_arrays, merge_models
-from entrenar.merge.adapters import factored
+from entrenar.merge.adapters import truncated_svd
 from entrenar.merge.merging import recipe_for
 from entrenar.merge.parents import HEAD, Parent, layer_of
 from entrenar.merge.recipes import read_recipe
-from entrenar.merge.search import compass, search_values, with_values
+from entrenar.merge.search import compass_search, search_values, with_values
+from entrenar.merge.sparsifying import bernoulli, magnitude, magnitude_outliers
 from entrenar.merge.streams import Stream, product
-from entrenar.merge.thinning import by_chance, largest, middling
 from entrenar.merge.vocabulary import Vocabulary, aligned, choose_template, difference
 from entrenar.merge.writing import card, loss_table
 from merging import EMBEDDING, config_of, weights
@@ -29,7 +29,7 @@ def normal(*shape):
 def test_a_large_matrix_is_factored_as_well_as_by_a_full_svd():
     u, _, v = np.linalg.svd(normal(200, 150), full_matrices=False)
     sizes = np.float32(1 / np.sqrt(np.arange(1, 151)))
-    b, a, (kept, whole) = factored(Stream.of(u * sizes @ v), 4)
+    b, a, (kept, whole) = truncated_svd(Stream.of(u * sizes @ v), 4)
     assert_close(b @ a, u[:, :4] * sizes[:4] @ v[:4], 1e-3)
     assert (kept, whole) == pytest.approx((np.sum(sizes[:4] ** 2), np.sum(sizes**2)), rel=1e-4)
     assert_close(np.linalg.norm(b, axis=0), np.linalg.norm(a, axis=1))
@@ -37,23 +37,23 @@ def test_a_large_matrix_is_factored_as_well_as_by_a_full_svd():
 
 @pytest.mark.parametrize("rank", [3, 4])
 def test_factors_that_are_thin_enough_stay(rank):
-    b, a, (kept, whole) = factored(product(left := normal(9, 3), right := normal(3, 7)), rank)
+    b, a, (kept, whole) = truncated_svd(product(left := normal(9, 3), right := normal(3, 7)), rank)
     assert np.array_equal(b, left) and np.array_equal(a, right) and kept == whole
 
 
 @pytest.mark.parametrize(
-    "thin, kept",
+    "sparsify, kept",
     [
-        (lambda d: largest(d, 0.39), [8, 9, 10]),
-        (lambda d: largest(d, 0.01), [10]),
-        (lambda d: middling(d, 0.3, 0.2), [6, 7, 8]),
-        (lambda d: middling(d, 0.8, 0.5), range(1, 9)),
-        (lambda d: middling(d, 0.8, 0.1), range(2, 10)),
-        (lambda d: by_chance(d, 0.0, [0], 0.1), []),
+        (lambda d: magnitude(d, 0.39), [8, 9, 10]),
+        (lambda d: magnitude(d, 0.01), [10]),
+        (lambda d: magnitude_outliers(d, 0.3, 0.2), [6, 7, 8]),
+        (lambda d: magnitude_outliers(d, 0.8, 0.5), range(1, 9)),
+        (lambda d: magnitude_outliers(d, 0.8, 0.1), range(2, 10)),
+        (lambda d: bernoulli(d, 0.0, [0], 0.1), []),
     ],
 )
-def test_what_thinning_keeps(thin, kept):
-    found = thin(Stream.of(np.float32([[3, -10, 1, 8, -5], [-2, 9, 4, -7, 6]]))).whole()
+def test_what_sparsifying_keeps(sparsify, kept):
+    found = sparsify(Stream.of(np.float32([[3, -10, 1, 8, -5], [-2, 9, 4, -7, 6]]))).whole()
     assert sorted(abs(found[found != 0])) == list(kept)
 
 
@@ -79,13 +79,13 @@ def test_the_compass_finds_the_least_point_within_its_bounds_and_trials():
         tried.append(tuple(point))
         return np.abs(point - [1.1875, -1, 9]).sum()
 
-    assert compass(loss, np.full(3, 0.5), [*axes, *-axes], 2).tolist() == [1.1875, 0, 2]
+    assert compass_search(loss, np.full(3, 0.5), [*axes, *-axes], 2).tolist() == [1.1875, 0, 2]
     assert len(tried) == len(set(tried)) < 40 and tried[:3] == [
         (0.5, 0.5, 0.5),
         (0.75, 0.5, 0.5),
         (1, 0.5, 0.5),
     ]
-    assert compass(lambda point: -point[0], np.zeros(1), [np.ones(1)], 99).item() == 59 / 4
+    assert compass_search(lambda point: -point[0], np.zeros(1), [np.ones(1)], 99).item() == 59 / 4
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,11 @@ def test_what_a_parent_knows_of_its_tensors():
     old = parent({"model_type": "gpt2"}, wte__weight=1, lm_head__weight=1)
     assert list(old.prefixed_like(["x.y", "net.wte.weight"]).tensors) == ["net.wte.weight", HEAD]
     assert old.prefixed_like(["lm_head.wte.weight"]) is old
-    assert (old.is_turned("h.0.c"), old.is_turned(HEAD), model.is_turned("h.0.c")) == (True, False, False)
+    assert (old.is_transposed("h.0.c"), old.is_transposed(HEAD), model.is_transposed("h.0.c")) == (
+        True,
+        False,
+        False,
+    )
 
 
 @pytest.mark.parametrize("base, lent", [(None, 15), (0, 10)])

@@ -122,9 +122,9 @@ def find_base(folder: Path, named: str) -> str:
     places = list(filter(is_local, places))
     if found := next(filter(note.fits, places), None):
         return found
-    for base in places[:1]:
+    if places:
         raise InputError(
-            f"The base {base} has changed since {folder} was made: {how_it_differs(base, folder, named)}. "
+            f"The base {places[0]} has changed since {folder} was made: {how_it_differs(places[0], folder, named)}. "
             "Change it back. To use it as it is, give it as the model, with this as the adapter."
         )
     return named

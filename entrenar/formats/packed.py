@@ -45,7 +45,7 @@ def packed(
     listing = {KEY: _Listing(format_version=1, tensors=chosen).model_dump()} if chosen else {}
     return {**config, **listing}, {name: _as_bytes(t) if name in chosen else t for name, t in tensors.items()}
 
-
+# %% ../../nbs/06_formats/04_packed.ipynb #7787cadb
 def plain_config(config: Mapping[str, Any]) -> dict[str, Any]:
     "A config without our list. Another tool's stays, and the model will refuse it."
     ours = isinstance(config.get(KEY), dict) and config[KEY].get("quant_method") == "entrenar"
@@ -61,11 +61,8 @@ def unpacked(
     found = dict(tensors)
     for name, (format, *shape) in parse_settings(_Listing, config[KEY], f"{place}, {KEY}").tensors.items():
         try:
-            if (
-                not packing_of(format)
-                or not isinstance(data := tensors[name], np.ndarray)
-                or data.dtype != np.uint8
-            ):
+            data = tensors[name]
+            if not packing_of(format) or not isinstance(data, np.ndarray) or data.dtype != np.uint8:
                 raise ValueError(name)
             found[name] = Stored.from_bytes(data, format, tuple(shape))
         except (KeyError, ValueError):

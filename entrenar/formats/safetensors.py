@@ -66,7 +66,7 @@ def _entry(name: str, claim: Any, room: int) -> tuple[str, tuple[int, ...], int,
         raise ValueError(name)
     return _FORMATS[claim["dtype"]], shape, start, stop
 
-
+# %% ../../nbs/06_formats/00_safetensors.ipynb #a63e14b5
 class Safetensors(Mapping[str, Array | Stored]):
     "The tensors in a file, as read-only views: `Stored` for 16- and 32-bit floats, and arrays for the rest."
 
@@ -105,7 +105,7 @@ class Safetensors(Mapping[str, Array | Stored]):
     def __len__(self) -> int:
         return len(self._entries)
 
-
+# %% ../../nbs/06_formats/00_safetensors.ipynb #0172f906
 def values_of(tensor: Array | Stored) -> Array:
     "A writable copy of a tensor, with 16-bit floats widened to float32."
     return tensor.decoded() if isinstance(tensor, Stored) else tensor.copy()
@@ -126,35 +126,35 @@ class LazyTensor(NamedTuple):
 
 
 def lazy_tensor(tensor: Array | Stored | LazyTensor) -> LazyTensor:
-    "Any tensor as a promise."
+    "Any tensor as a lazy one."
     if isinstance(tensor, LazyTensor):
         return tensor
     return LazyTensor(
         tensor.format if isinstance(tensor, Stored) else tensor.dtype.name, tensor.shape, lambda: tensor
     )
 
-
-def _bytes(name: str, promised: LazyTensor) -> Iterator[memoryview]:
-    made, count = promised.make(), 0
+# %% ../../nbs/06_formats/00_safetensors.ipynb #79d606a6
+def _bytes(name: str, declared: LazyTensor) -> Iterator[memoryview]:
+    made, count = declared.make(), 0
     for piece in made if isinstance(made, Iterator) else [made]:
         format, shape, _ = lazy_tensor(piece)
-        if format != promised.format or (piece is made and shape != promised.shape):
-            raise ValueError(f"{name} was promised as {promised[:2]} and made as {format, shape}.")
+        if format != declared.format or (piece is made and shape != declared.shape):
+            raise ValueError(f"{name} was declared as {declared[:2]} and made as {format, shape}.")
         count += math.prod(shape)
         yield np.ascontiguousarray(to_host(piece.data if isinstance(piece, Stored) else piece)).data
-    if count != math.prod(promised.shape):
-        raise ValueError(f"{name} was promised as {promised[:2]} and made with {count} values.")
+    if count != math.prod(declared.shape):
+        raise ValueError(f"{name} was declared as {declared[:2]} and made with {count} values.")
 
 
 def save_safetensors(path: PathLike, tensors: Mapping[str, Array | Stored | LazyTensor]) -> None:
     "Write tensors to a file, atomically."
-    promises = {name: lazy_tensor(tensor) for name, tensor in tensors.items()}
+    lazy = {name: lazy_tensor(tensor) for name, tensor in tensors.items()}
     # With the widest types first, every tensor is aligned.
-    order = sorted(promises, key=lambda name: -byte_count(promises[name].format, ()))
+    order = sorted(lazy, key=lambda name: -byte_count(lazy[name].format, ()))
     codes, end = {format: code for code, format in _FORMATS.items()}, 0
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}  # transformers looks for this
     for name in order:
-        format, shape, _ = promises[name]
+        format, shape, _ = lazy[name]
         start, end = end, end + byte_count(format, shape)
         header[name] = {"dtype": codes[format], "shape": shape, "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
@@ -162,4 +162,4 @@ def save_safetensors(path: PathLike, tensors: Mapping[str, Array | Stored | Lazy
     need_disk(end, path)
     with atomic(path) as partial, partial.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        write_behind(file, (data for name in order for data in _bytes(name, promises[name])))
+        write_behind(file, (data for name in order for data in _bytes(name, lazy[name])))

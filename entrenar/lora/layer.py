@@ -17,6 +17,23 @@ from ..autograd.random import generator
 from ..kernels import Array
 
 # %% ../../nbs/07_lora/00_layer.ipynb #34a06e98
+class _Norms:
+    "The norm of each output's weights, with the update. The frozen weight's own squares are kept between calls."
+
+    def __init__(self) -> None:
+        self.source: Any = lambda: None
+        self.squares: Any = None
+
+    def __call__(self, layer: Any) -> Array:
+        (up, down), stored = layer.factors(), layer.weight.storage
+        if self.source() is not stored:  # also after a move to another device, or an all-gather
+            self.source = weakref.ref(stored)
+            self.squares = np.square(layer.weight.data).sum(1 - layer.output_axis)
+        along = 2 * kernels.matmul(down, stored, transposed=not layer.output_axis).T
+        along += kernels.matmul(up, kernels.matmul(down, down, transposed=True), scale=layer.scale)
+        return np.sqrt(np.maximum(self.squares + layer.scale * (up * along).sum(1), 1e-30))
+
+# %% ../../nbs/07_lora/00_layer.ipynb #d95d2005
 class LoraLayer(nn.Module):
     "A frozen layer plus a trained low-rank update. Its parts have PEFT's names."
 
@@ -30,14 +47,11 @@ class LoraLayer(nn.Module):
         self.base_layer, self.training = base_layer.requires_grad_(False), base_layer.training
         self.rank, self.alpha, self.dropout, self.use_rslora = rank, alpha, dropout, use_rslora
         self._unmerged: list[Parameter] = []
-        self._squares: tuple[Any, Any] = (
-            lambda: None,
-            None,
-        )  # of which weight, and each output's sum of them
+        self._norms = _Norms()
         self.add_factors()
         self.to(self.weight.device)
         if use_dora:
-            self.lora_magnitude_vector = Parameter(self._lengths())
+            self.lora_magnitude_vector = Parameter(self._norms(self))
 
     def add_factors(self) -> None:
         raise NotImplementedError
@@ -62,28 +76,16 @@ class LoraLayer(nn.Module):
     def merged(self) -> bool:
         return bool(self._unmerged)
 
-    def _lengths(self) -> Array:
-        (up, down), stored = self.factors(), self.weight.storage
-        if (
-            self._squares[0]() is not stored
-        ):  # also after a move to another device, or a new gathering from ranks
-            self._squares = weakref.ref(stored), np.square(self.weight.data).sum(1 - self.output_axis)
-        along = 2 * kernels.matmul(down, stored, transposed=not self.output_axis).T
-        along += kernels.matmul(up, kernels.matmul(down, down, transposed=True), scale=self.scale)
-        return np.sqrt(np.maximum(self._squares[1] + self.scale * (up * along).sum(1), 1e-30))
-
     def magnitude_scale(self) -> Tensor | None:
         "What DoRA multiplies each output by."
-        return None if self.lora_magnitude_vector is None else self.lora_magnitude_vector / self._lengths()
+        return None if self.lora_magnitude_vector is None else self.lora_magnitude_vector / self._norms(self)
 
     def folded(self) -> Array:
         "The weight with the update added, as a new float32 array on the host."
-        weight, (up, down) = (
-            kernels.Stored.of(self.weight.storage).decoded(),
-            map(kernels.to_host, self.factors()),
-        )
+        weight = kernels.Stored.of(self.weight.storage).decoded()
         if self.merged:
             return weight
+        up, down = map(kernels.to_host, self.factors())
         kernels.matmul(*((down.T, up.T) if self.output_axis else (up, down)), scale=self.scale, add_to=weight)
         if (magnitude_scale := self.magnitude_scale()) is not None:
             weight *= np.expand_dims(magnitude_scale.numpy(), 1 - self.output_axis)

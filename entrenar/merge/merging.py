@@ -24,8 +24,8 @@ from .adapters import extracted, merged_adapter, over_zero
 from .methods import METHODS, Method, method_named
 from .parents import Adapter, Parent, adapted, as_model, base_of, open_reference, open_tokenizer
 from .plan import check_counts, made_alike, planned_model
-from .recipes import Recipe, TokenizerSettings, idle_parameters, read_recipe
-from .search import Judge, rounded, search_values, searched_names, with_values
+from .recipes import Recipe, idle_parameters, read_recipe
+from .search import Evaluator, rounded, search_values, searched_names, with_values
 from .vocabulary import Vocabulary, choose_template, realign, shared_vocabulary, tokenizer_in
 from .writing import card, check_output, check_room, loss_table, write
 
@@ -59,7 +59,7 @@ def _check_weights(count: int, weights: Sequence[float] | None, weight: Any) -> 
             f"There are {count} models and {len(weights)} weights. Give one weight for each model."
         )
 
-
+# %% ../../nbs/12_merge/10_merging.ipynb #55518b67
 def recipe_for(
     models: Sequence[PathLike], method: str | None, base: PathLike | None, weights: Sequence[float] | None,
     dtype: str | None, parameters: Mapping[str, Any],
@@ -77,58 +77,66 @@ def recipe_for(
     if chosen.base == "start":
         origin, given = origin or names[0], {"t": 0.5} | given
     sources = _sources(chosen, names, origin, weights, "weight" in given)
-    recipe = {
-        "merge_method": name,
-        "base_model": origin,
-        "models": sources,
-        "parameters": given,
-        "out_dtype": dtype,
-    }
-    return read_recipe(recipe | {"chat_template": "auto"})
+    recipe = {"merge_method": name, "base_model": origin, "models": sources, "parameters": given}
+    return read_recipe(recipe | {"out_dtype": dtype, "chat_template": "auto"})
+
+
+def _recipe(
+    source: Any, options: dict[str, Any], parameters: dict[str, Any]
+) -> tuple[Recipe, list[PathLike]]:
+    "The recipe, and the file that it is in."
+    if not isinstance(source, PathLike | Mapping):
+        return recipe_for(source, **options, parameters=parameters), []
+    if extra := [name for name, value in (options | parameters).items() if value is not None]:
+        raise InputError(f"'{extra[0]}' cannot be given beside a recipe. Put it in the recipe.")
+    return read_recipe(source), [] if isinstance(source, Mapping) else [source]
 
 # %% ../../nbs/12_merge/10_merging.ipynb #4a722733
+def _open(recipe: Recipe, home: Path) -> tuple[list[Adapter], dict[str, Parent]]:
+    "The inputs: adapters if all are, and otherwise models."
+    if METHODS[recipe.merge_method].base != "origin" or recipe.base_model or recipe.slices:
+        check_counts(recipe)  # before any download
+    opened = [open_reference(name, home) for name in recipe.references()]
+    adapters = [found for found in opened if isinstance(found, Adapter)]
+    if len(adapters) == len(opened) and not recipe.slices:
+        check_counts(over_zero(recipe))
+        return adapters, {}
+    check_counts(recipe)
+    return [], made_alike([as_model(found) for found in opened])
+
+# %% ../../nbs/12_merge/10_merging.ipynb #89e333fa
+def _vocabulary(recipe: Recipe, inputs: Sequence[Parent | Adapter], home: Path) -> Vocabulary:
+    models = {found.name: found for found in inputs if isinstance(found, Parent)}
+    if (settings := recipe.tokenizer_settings()) is None:
+        mend = "In a recipe, set" if models else "Name a --base, and set"
+        named = [(found.name, found.folders) for found in inputs]
+        vocabulary = shared_vocabulary(named, f"{mend} tokenizer_source to union or base.")
+        vocabulary.fallback = inputs[0].folders[0]
+    elif models:
+        name = inputs[0].name if settings.source in ("base", "union") else settings.source
+        vocabulary = realign(list(models.values()), models.get(name) or open_tokenizer(name, home), settings)
+    else:
+        raise InputError(
+            "tokenizer_source cannot change an adapter's tokens. Remove it, or name a base_model."
+        )
+    tunes_first = sorted(inputs, key=lambda found: found.name == recipe.base_model)
+    folders = [tokenizer_in(found.folders) for found in tunes_first]
+    vocabulary.template = choose_template(recipe.chat_template, vocabulary.folder, folders)
+    return vocabulary
+
+# %% ../../nbs/12_merge/10_merging.ipynb #b3a5f6ec
 class _Job:
     def __init__(self, recipe: Recipe, home: Path, rank: int | None, seed: int) -> None:
         self.rank, self.seed = rank, seed
         self._last: tuple[Recipe, tuple[Parent | Adapter, float | None]] | None = None
-        if METHODS[recipe.merge_method].base != "origin" or recipe.base_model or recipe.slices:
-            check_counts(recipe)  # before any download
-        self.opened = {name: open_reference(name, home) for name in recipe.references()}
-        self.adapters = [found for found in self.opened.values() if isinstance(found, Adapter)]
-        if recipe.slices or len(self.adapters) < len(self.opened):
-            self.adapters = []
-        check_counts(over_zero(recipe) if self.adapters else recipe)
-        self.parents = (
-            {} if self.adapters else made_alike([as_model(found) for found in self.opened.values()])
-        )
+        self.adapters, self.parents = _open(recipe, home)
         self.inputs: list[Parent | Adapter] = [*self.adapters, *self.parents.values()]
         self.base = self.parents.get(recipe.base_model or "")
         if rank and not self.adapters and (self.base is None or len(self.base.folders) > 1):
             raise InputError(
                 "--rank makes an adapter, which needs a base that has none. Name one with base_model or --base."
             )
-        self.vocabulary = self._vocabulary(recipe.tokenizer_settings(), home)
-        self.vocabulary.fallback = None if self.vocabulary.places else self.inputs[0].folders[0]
-        tunes_first = sorted(self.inputs, key=lambda found: found.name == recipe.base_model)
-        folders = [tokenizer_in(found.folders) for found in tunes_first]
-        self.vocabulary.template = choose_template(recipe.chat_template, self.vocabulary.folder, folders)
-
-    def _vocabulary(self, settings: TokenizerSettings | None, home: Path) -> Vocabulary:
-        if settings is None:
-            mend = "Name a --base, and set" if self.adapters else "In a recipe, set"
-            named = [(found.name, found.folders) for found in self.inputs]
-            return shared_vocabulary(named, f"{mend} tokenizer_source to union or base.")
-        if self.adapters:
-            raise InputError(
-                "tokenizer_source cannot change an adapter's tokens. Remove it, or name a base_model."
-            )
-        parents, source = list(self.parents.values()), settings.source
-        owner = (
-            parents[0]
-            if source in ("base", "union")
-            else self.parents.get(source) or open_tokenizer(source, home)
-        )
-        return realign(parents, owner, settings)
+        self.vocabulary = _vocabulary(recipe, self.inputs, home)
 
     def build(self, recipe: Recipe) -> tuple[Parent | Adapter, float | None]:
         "The result and, for an adapter, the share of the update that it keeps."
@@ -156,23 +164,46 @@ class _Job:
         base = self.base or base_of(next((a for a in self.adapters if a.base), found))
         return adapted(base, rounded(found, format))
 
-
-def _idle_filters(recipe: Recipe, names: Sequence[str]) -> Iterator[str]:
-    levels: list[Any] = [
-        recipe,
-        *recipe.parts(),
-        *(source for part in recipe.parts() for source in part.sources),
-    ]
-    settings = [
-        setting for level in levels for setting in level.parameters.values() if isinstance(setting, list)
-    ]
-    for text in {
-        rule.get("filter", "*") for setting in settings for rule in setting if isinstance(rule, dict)
-    }:
+# %% ../../nbs/12_merge/10_merging.ipynb #606013f4
+def _idle_filters(recipe: Recipe, inputs: Sequence[Parent | Adapter]) -> Iterator[str]:
+    names = [name for each in inputs for name in (each.tensors if isinstance(each, Parent) else each.updates)]
+    levels: list[Any] = [recipe, *recipe.parts(), *(s for part in recipe.parts() for s in part.sources)]
+    settings = [each for level in levels for each in level.parameters.values() if isinstance(each, list)]
+    for text in {rule.get("filter", "*") for each in settings for rule in each if isinstance(rule, dict)}:
         if text != "*" and not any(text in name for name in names):
             yield f"the filter {brief(text)} is part of no tensor's name, so it has no effect."
 
 # %% ../../nbs/12_merge/10_merging.ipynb #5222d2dc
+def _evaluated(
+    job: _Job, recipe: Recipe, files: Sequence[Rows], search: bool
+) -> tuple[Recipe, dict[str, float], list[dict[str, float]]]:
+    "The recipe to use, the numbers chosen for it, and the losses of each input and of the result."
+    first = job.runnable(job.inputs[0])
+    vocabulary = replace(job.vocabulary, folder=job.vocabulary.folder or tokenizer_in(first.folders))
+    evaluator = Evaluator(files, vocabulary, first)
+    known = dict[str, dict[str, float]]()
+
+    def trial(candidate: Recipe, values: dict[str, float]) -> float:
+        if (key := candidate.to_yaml()) not in known:
+            known[key] = evaluator.losses(
+                job.runnable(job.build(candidate)[0], recipe.out_dtype or recipe.dtype)
+            )
+            if search:
+                tried = ", ".join(f"{value:.4g}" for value in values.values()) or "the recipe as given"
+                say(f"Tried {tried}: loss {fmean(known[key].values()):.4f}")
+        return fmean(known[key].values())
+
+    as_given, chosen = trial(recipe, {}), {}
+    if search:
+        normalized = over_zero(recipe).parameters if job.adapters else recipe.parameters
+        values = search_values(recipe, normalized, trial)
+        best = with_values(recipe, values)
+        if not as_given < trial(best, values):
+            recipe, chosen = best, values
+    of_inputs = [evaluator.losses(job.runnable(found)) for found in job.inputs]
+    return recipe, chosen, [*of_inputs, known[recipe.to_yaml()]]
+
+# %% ../../nbs/12_merge/10_merging.ipynb #37536074
 @dataclass(frozen=True, repr=False)
 class Merged:
     "What a merge made."
@@ -187,46 +218,7 @@ class Merged:
         losses = [loss_table(self.losses)] if self.losses else []
         return printable("\n".join([f"Merged into {near(self.path)}, by:\n", self.recipe, *losses]))
 
-
-def _judged(
-    job: _Job, recipe: Recipe, files: Sequence[Rows], search: bool
-) -> tuple[Recipe, dict[str, float], list[dict[str, float]]]:
-    "The recipe to use, the numbers chosen for it, and the losses of each input and of the result."
-    first = job.runnable(job.inputs[0])
-    vocabulary = replace(job.vocabulary, folder=job.vocabulary.folder or tokenizer_in(first.folders))
-    judge = Judge(files, vocabulary, first)
-    known = dict[str, dict[str, float]]()
-
-    def trial(candidate: Recipe, values: dict[str, float]) -> float:
-        if (key := candidate.to_yaml()) not in known:
-            known[key] = judge.losses(job.runnable(job.build(candidate)[0], recipe.out_dtype or recipe.dtype))
-            if search:
-                tried = ", ".join(f"{value:.4g}" for value in values.values()) or "the recipe as given"
-                say(f"Tried {tried}: loss {fmean(known[key].values()):.4f}")
-        return fmean(known[key].values())
-
-    as_given, chosen = trial(recipe, {}), {}
-    if search:
-        normalized = over_zero(recipe).parameters if job.adapters else recipe.parameters
-        values = search_values(recipe, normalized, trial)
-        best = with_values(recipe, values)
-        if not as_given < trial(best, values):
-            recipe, chosen = best, values
-    of_inputs = [judge.losses(job.runnable(found)) for found in job.inputs]
-    return recipe, chosen, [*of_inputs, known[recipe.to_yaml()]]
-
-
-def _recipe(
-    source: Any, options: dict[str, Any], parameters: dict[str, Any]
-) -> tuple[Recipe, list[PathLike]]:
-    "The recipe, and the file that it is in."
-    if not isinstance(source, PathLike | Mapping):
-        return recipe_for(source, **options, parameters=parameters), []
-    for name in (name for name, value in (options | parameters).items() if value is not None):
-        raise InputError(f"'{name}' cannot be given beside a recipe. Put it in the recipe.")
-    return read_recipe(source), [] if isinstance(source, Mapping) else [source]
-
-
+# %% ../../nbs/12_merge/10_merging.ipynb #24eba420
 @np.errstate(all="ignore")  # what is not finite is refused by name when it is written
 def merge_models(
     source: PathLike | Mapping[str, Any] | Sequence[PathLike], output: PathLike, *, method: str | None = None,
@@ -251,32 +243,21 @@ def merge_models(
     check_output(
         output, [*folders, *filter(None, [job.vocabulary.folder, *(a.base for a in job.adapters)])], force
     )
-    names = [
-        name
-        for found in job.inputs
-        for name in (found.tensors if isinstance(found, Parent) else found.updates)
-    ]
-    for sentence in sorted({*idle_parameters(recipe), *_idle_filters(recipe, names)}):
+    for sentence in sorted({*idle_parameters(recipe), *_idle_filters(recipe, job.inputs)}):
         say(f"Warning: {sentence}")
     losses, chosen = {}, dict[str, float]()
     if files:
         check_room(job.build(recipe)[0], output)
-        recipe, chosen, found = _judged(job, recipe, files, search)
+        recipe, chosen, found = _evaluated(job, recipe, files, search)
         losses = dict(zip([*(each.name for each in job.inputs), str(output)], found))
     result, kept = job.build(recipe)
     options = f"--seed {seed}" + f" --rank {rank}" * bool(rank)
     library = "transformers" if kept is None else "peft"
-    write(
-        result,
-        job.vocabulary,
-        recipe,
-        card(recipe, list(job.opened), options, losses, library),
-        output,
-        force,
-    )
+    readme = card(recipe, recipe.references(), options, losses, library)
+    write(result, job.vocabulary, recipe, readme, output, force)
     return Merged(Path(output), recipe.to_yaml(), losses, chosen, kept)
 
-
+# %% ../../nbs/12_merge/10_merging.ipynb #58089eda
 def extract_adapter(
     model: PathLike, base: PathLike, output: PathLike, rank: int = 16, *, force: bool = False
 ) -> Merged:

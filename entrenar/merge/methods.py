@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['ANY', 'SHARE', 'FLAG', 'PARAMETERS', 'METHODS', 'SAMPLE', 'Input', 'Method', 'method', 'method_named', 'linear',
-           'passthrough', 'merge_arrays', 'check_count', 'slerp', 'multislerp', 'task_arithmetic', 'ties',
-           'dare_linear', 'dare_ties', 'della', 'breadcrumbs', 'model_stock', 'arcee_fusion']
+           'passthrough', 'check_count', 'merge_arrays', 'slerp', 'multislerp', 'task_arithmetic', 'sparse_method',
+           'model_stock', 'arcee_fusion']
 
 # %% ../../nbs/12_merge/02_methods.ipynb #64e20ae7
 import inspect
@@ -18,8 +18,8 @@ import numpy as np
 
 from ..base.errors import InputError, brief, suggest
 from ..kernels import Array
-from .streams import Stream, combine, gram, length, row_grams
-from .thinning import by_chance, largest, middling, rescaled
+from .sparsifying import bernoulli, magnitude, magnitude_outliers, rescaled
+from .streams import Stream, combine, gram, norm, row_grams
 
 # %% ../../nbs/12_merge/02_methods.ipynb #efb35c5e
 ANY, SHARE, FLAG = (-1e6, 1e6), (0.0, 1.0), None
@@ -41,7 +41,7 @@ class Input:
     epsilon: float = 0.15
     scale: float = 1.0
 
-
+# %% ../../nbs/12_merge/02_methods.ipynb #e9154fa6
 class Method(NamedTuple):
     "A method, and what a recipe must give it."
 
@@ -96,6 +96,36 @@ def linear(_: None, models: Sequence[Input], normalize: bool = True) -> Stream:
 def passthrough(_: None, models: Sequence[Input]) -> Stream:
     return combine([models[0].scale], [models[0].tensor])
 
+# %% ../../nbs/12_merge/02_methods.ipynb #581fa35d
+def check_count(name: str, count: int, has_base: bool) -> None:
+    "Refuse too few models or too many. `count` leaves out a base that has a part of its own."
+    chosen = METHODS[name]
+    if chosen.base in ("origin", "start") and not has_base:
+        raise InputError(f"{name} needs a base model. Name one with base_model or --base.")
+    if not chosen.fewest <= count <= chosen.most:
+        wanted = f"{'exactly' if chosen.most == chosen.fewest else 'at least'} {chosen.fewest} model{'s' * (chosen.fewest > 1)}"
+        beside = " besides the base" * (has_base and chosen.base != "another")
+        raise InputError(f"{name} takes {wanted}{beside}, not {count}. Change the models or the method.")
+
+
+def _check_call(name: str, count: int, has_base: bool, given: dict[str, Any]) -> None:
+    chosen = METHODS[name]
+    check_count(name, count, has_base)
+    if has_base and chosen.base == "another":
+        raise InputError(f"{name} has no use for a base. Put it among the arrays.")
+    for key, value in given.items():
+        known = [*chosen.each, *chosen.shared]
+        if key not in known:
+            raise InputError(f"{name} has no parameter {brief(key)}. {suggest(key, known)}")
+        low, high = PARAMETERS[key] or SHARE
+        sizes = [(), (count,)] if key in chosen.each else [()]
+        if np.shape(value) not in sizes or not low <= np.min(value) <= np.max(value) <= high:
+            raise InputError(
+                f"{key} = {brief(value)}: give {'one number for each array, or ' * (len(sizes) - 1)}one number from {low:g} to {high:g}."
+            )
+    if missing := [key for key, default in chosen.shared.items() if default is None and key not in given]:
+        raise InputError(f"{name} needs the parameter {missing[0]}.")
+
 # %% ../../nbs/12_merge/02_methods.ipynb #41d6ea94
 def merge_arrays(
     method: str, arrays: Sequence[Any], base: Any = None, *, seed: int = 0, **parameters: Any
@@ -116,36 +146,6 @@ def merge_arrays(
     own = {key: np.broadcast_to(given.pop(key), len(arrays)).tolist() for key in chosen.each if key in given}
     models = [Input(streams[i], (seed, i), **{k: v[i] for k, v in own.items()}) for i in range(len(arrays))]
     return chosen(None if base is None else streams[-1], models, given).whole()
-
-
-def _check_call(name: str, count: int, has_base: bool, given: dict[str, Any]) -> None:
-    chosen = METHODS[name]
-    check_count(name, count, has_base)
-    if has_base and chosen.base == "another":
-        raise InputError(f"{name} has no use for a base. Put it among the arrays.")
-    for key, value in given.items():
-        known = [*chosen.each, *chosen.shared]
-        if key not in known:
-            raise InputError(f"{name} has no parameter {brief(key)}. {suggest(key, known)}")
-        low, high = PARAMETERS[key] or SHARE
-        sizes = [(), (count,)] if key in chosen.each else [()]
-        if np.shape(value) not in sizes or not low <= np.min(value) <= np.max(value) <= high:
-            raise InputError(
-                f"{key} = {brief(value)}: give {'one number for each array, or ' * (len(sizes) - 1)}one number from {low:g} to {high:g}."
-            )
-    for key in [key for key, default in chosen.shared.items() if default is None and key not in given]:
-        raise InputError(f"{name} needs the parameter {key}.")
-
-
-def check_count(name: str, count: int, has_base: bool) -> None:
-    "Refuse too few models or too many. `count` leaves out a base that has a part of its own."
-    chosen = METHODS[name]
-    if chosen.base in ("origin", "start") and not has_base:
-        raise InputError(f"{name} needs a base model. Name one with base_model or --base.")
-    if not chosen.fewest <= count <= chosen.most:
-        wanted = f"{'exactly' if chosen.most == chosen.fewest else 'at least'} {chosen.fewest} model{'s' * (chosen.fewest > 1)}"
-        beside = " besides the base" * (has_base and chosen.base != "another")
-        raise InputError(f"{name} takes {wanted}{beside}, not {count}. Change the models or the method.")
 
 # %% ../../nbs/12_merge/02_methods.ipynb #15046baa
 @method("start", most=1)
@@ -169,9 +169,9 @@ def multislerp(
         return models[0].tensor
     points = [model.tensor - base if base else model.tensor for model in models]
     weights = _weights(models, normalize_weights)
-    lengths = np.array([length(point) for point in points])
+    lengths = np.array([norm(point) for point in points])
     shares = weights / np.maximum(lengths + eps, 1e-30)
-    size = length(combine(shares, points))
+    size = norm(combine(shares, points))
     # Directions that cancel, to within rounding, have no mean. Those get the plain average.
     mean = combine(shares * (weights @ lengths) / size if size > max(eps, 1e-6) else weights, points)
     return combine([1, 1], [base, mean]) if base else mean
@@ -208,60 +208,43 @@ def _elect(
 
     return base.map(vote, *deltas)
 
+# %% ../../nbs/12_merge/02_methods.ipynb #12799418
+def sparse_method(
+    name: str, each: str, keep: Callable[[Stream, Input], Stream], join: Callable[..., Stream],
+    normalize: bool = False, rescale: bool = False,
+) -> None:  # fmt: skip
+    "Offer a method that sparsifies each task vector with `keep`, and then joins them."
 
-def _thinned(
-    base: Stream, models: Sequence[Input], rescale: bool, keep: Callable[[Stream, Input], Stream]
-) -> list[Stream]:
-    deltas = [model.tensor - base for model in models]
-    kept = [keep(delta, model) for delta, model in zip(deltas, models)]
-    return list(map(rescaled, kept, deltas)) if rescale else kept
+    def merge(
+        base: Stream, models: Sequence[Input], normalize: bool = normalize, rescale: bool = rescale,
+        lambda_: float = 1.0,
+    ) -> Stream:  # fmt: skip
+        deltas = [model.tensor - base for model in models]
+        kept = list(map(keep, deltas, models))
+        return join(base, list(map(rescaled, kept, deltas)) if rescale else kept, models, normalize, lambda_)
+
+    merge.__name__ = name
+    method("origin", f"weight density {each}")(merge)
 
 
-@method("origin", "weight density")
-def ties(
-    base: Stream, models: Sequence[Input], normalize: bool = True, rescale: bool = False, lambda_: float = 1.0
-) -> Stream:
-    kept = _thinned(base, models, rescale, lambda delta, m: largest(delta, m.density))
-    return _elect(base, kept, models, normalize, lambda_)
+sparse_method("ties", "", lambda delta, m: magnitude(delta, m.density), _elect, normalize=True)
 
 # %% ../../nbs/12_merge/02_methods.ipynb #958b34ed
-@method("origin", "weight density")
-def dare_linear(
-    base: Stream, models: Sequence[Input], normalize: bool = False, rescale: bool = True, lambda_: float = 1.0
-) -> Stream:
-    kept = _thinned(base, models, rescale, lambda delta, m: by_chance(delta, m.density, m.seed))
-    return _add(base, kept, models, normalize, lambda_)
+def _dare(delta: Stream, model: Input) -> Stream:
+    return bernoulli(delta, model.density, model.seed)
 
 
-@method("origin", "weight density")
-def dare_ties(
-    base: Stream, models: Sequence[Input], normalize: bool = False, rescale: bool = True, lambda_: float = 1.0
-) -> Stream:
-    kept = _thinned(base, models, rescale, lambda delta, m: by_chance(delta, m.density, m.seed))
-    return _elect(base, kept, models, normalize, lambda_)
+def _della(delta: Stream, model: Input) -> Stream:
+    return bernoulli(delta, model.density, model.seed, model.epsilon)
 
 
-@method("origin", "weight density epsilon")
-def della(
-    base: Stream, models: Sequence[Input], normalize: bool = True, rescale: bool = True, lambda_: float = 1.0
-) -> Stream:
-    kept = _thinned(base, models, rescale, lambda delta, m: by_chance(delta, m.density, m.seed, m.epsilon))
-    return _elect(base, kept, models, normalize, lambda_)
-
-
-@method("origin", "weight density gamma")
-def breadcrumbs(
-    base: Stream,
-    models: Sequence[Input],
-    normalize: bool = False,
-    rescale: bool = False,
-    lambda_: float = 1.0,
-) -> Stream:
-    kept = _thinned(base, models, rescale, lambda delta, m: middling(delta, m.density, m.gamma))
-    return _add(base, kept, models, normalize, lambda_)
+sparse_method("dare_linear", "", _dare, _add, rescale=True)
+sparse_method("dare_ties", "", _dare, _elect, rescale=True)
+sparse_method("della", "epsilon", _della, _elect, normalize=True, rescale=True)
+sparse_method("breadcrumbs", "gamma", lambda delta, m: magnitude_outliers(delta, m.density, m.gamma), _add)
 
 # %% ../../nbs/12_merge/02_methods.ipynb #4600ede7
-def _trust(products: Array) -> Array:
+def _ratio(products: Array) -> Array:
     "t, for each Gram matrix of task vectors."
     count = products.shape[-1]
     lengths = np.sqrt(np.diagonal(products, axis1=-2, axis2=-1))
@@ -277,11 +260,11 @@ def model_stock(base: Stream, models: Sequence[Input], filter_wise: bool = False
     count = len(models)
 
     def by_row(origin: Array, *blocks: Array) -> Array:
-        return origin + (_trust(row_grams(blocks))[:, None] / count).astype(np.float32) * sum(blocks)
+        return origin + (_ratio(row_grams(blocks))[:, None] / count).astype(np.float32) * sum(blocks)
 
     if filter_wise:
         return base.map(by_row, *deltas)
-    return combine([*[float(_trust(gram(deltas))) / count] * count, 1], [*deltas, base])
+    return combine([*[float(_ratio(gram(deltas))) / count] * count, 1], [*deltas, base])
 
 # %% ../../nbs/12_merge/02_methods.ipynb #7ee3c358
 SAMPLE = 1_000_000

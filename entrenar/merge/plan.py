@@ -74,10 +74,11 @@ def _whole_routes(part: Slice, parents: Mapping[str, Parent]) -> Iterator[Route]
         depth = _depth(layer[1], stacks.get(layer[0], 0)) if (layer := layer_of(name)) else 0.0
         yield Route(name, part, [name] * len(part.sources), depth)
 
-
-def _layers(part: Slice) -> list[tuple[int, ...]]:
-    "For each layer of a slice, its number in each source."
-    return list(zip(*(range(*source.layer_range or (0,)) for source in part.sources)))
+# %% ../../nbs/12_merge/06_plan.ipynb #8377df13
+def _layers(part: Slice) -> list[tuple[float, tuple[int, ...]]]:
+    "For each layer of a slice, its depth there and its number in each source."
+    rows = list(zip(*(range(*source.layer_range or (0,)) for source in part.sources)))
+    return [(_depth(i, len(rows)), row) for i, row in enumerate(rows)]
 
 
 def _only_stack(parts: Sequence[Slice], parents: Mapping[str, Parent]) -> str:
@@ -94,7 +95,7 @@ def _only_stack(parts: Sequence[Slice], parents: Mapping[str, Parent]) -> str:
             )
     return stack
 
-
+# %% ../../nbs/12_merge/06_plan.ipynb #8a6ad549
 def _sliced_routes(parts: Sequence[Slice], parents: Mapping[str, Parent]) -> Iterator[Route]:
     stack = _only_stack(parts, parents)
     for part, is_first in (parts[0], True), (parts[-1], False):
@@ -106,31 +107,23 @@ def _sliced_routes(parts: Sequence[Slice], parents: Mapping[str, Parent]) -> Ite
     for parent in parents.values():
         for _, number, rest in filter(None, map(layer_of, parent.tensors)):
             inside.setdefault((parent.name, number), []).append(rest)
-    layers = [
-        (part, i, len(rows), row) for part in parts for rows in [_layers(part)] for i, row in enumerate(rows)
-    ]
-    for number, (part, index, count, row) in enumerate(layers):
+    layers = [(part, *place) for part in parts for place in _layers(part)]
+    for number, (part, depth, row) in enumerate(layers):
         for rest in dict.fromkeys(r for s, n in zip(part.sources, row) for r in inside.get((s.model, n), ())):
-            yield Route(
-                f"{stack}.{number}.{rest}", part, [f"{stack}.{n}.{rest}" for n in row], _depth(index, count)
-            )
+            yield Route(f"{stack}.{number}.{rest}", part, [f"{stack}.{n}.{rest}" for n in row], depth)
 
-
+# %% ../../nbs/12_merge/06_plan.ipynb #f0894612
 def _sliced_config(
     config: dict[str, Any], parts: Sequence[Slice], parents: Mapping[str, Parent]
 ) -> dict[str, Any]:
     "The config with the new number of layers, and with any list that has an entry for each cut to match."
-    origins = [(parents[part.sources[0].model].config, row[0]) for part in parts for row in _layers(part)]
+    origins = [(parents[part.sources[0].model].config, row[0]) for part in parts for _, row in _layers(part)]
     if not (keys := config.keys() & {"num_hidden_layers", "n_layer", "n_layers", "num_layers"}):
         raise InputError(
             "'slices' needs a config.json that gives the number of layers at its top. Use 'models'."
         )
     before = config[min(keys)]
-    lists = [
-        key
-        for key, value in config.items()
-        if "layer" in key and isinstance(value, list) and len(value) == before
-    ]
+    lists = [k for k, v in config.items() if "layer" in k and isinstance(v, list) and len(v) == before]
 
     def entry(values: list[Any], layer: int) -> Any:
         return values[min(layer, len(values) - 1)]
@@ -138,7 +131,7 @@ def _sliced_config(
     cut = {key: [entry(own.get(key) or config[key], layer) for own, layer in origins] for key in lists}
     return config | cut | dict.fromkeys(keys, len(origins))
 
-# %% ../../nbs/12_merge/06_plan.ipynb #8377df13
+# %% ../../nbs/12_merge/06_plan.ipynb #4f61fda7
 @dataclass(slots=True)
 class Step:
     "How one tensor of the result is made."
@@ -158,7 +151,7 @@ class Step:
             return self.models[0].tensor
         return self.method(self.base, self.models, self.shared)
 
-
+# %% ../../nbs/12_merge/06_plan.ipynb #4ff9fd84
 def _read_as(dtype: str | None, tensor: Stream) -> Stream:
     take = tensor.take
     if dtype in (None, "float32", tensor.format) or take is None:
@@ -174,7 +167,7 @@ def _check_equal(name: str, tensors: Sequence[Stream]) -> None:
             f"{brief(name, 100)} holds whole numbers that differ among the parents. Merge models that are not quantized."
         )
 
-
+# %% ../../nbs/12_merge/06_plan.ipynb #df219808
 def _by_token(part: Slice, tensors: list[Stream], vocabulary: Vocabulary) -> list[Stream]:
     "A slice's embeddings or heads, with a row for each of the result's tokens."
     names = [source.model for source in part.sources]
@@ -193,7 +186,7 @@ def _by_token(part: Slice, tensors: list[Stream], vocabulary: Vocabulary) -> lis
     lined_up = aligned(tensors, [vocabulary.places[name] for name in names], part.base_index(), given)
     return [padded(tensor, vocabulary.config.get("vocab_size", tensor.shape[0])) for tensor in lined_up]
 
-
+# %% ../../nbs/12_merge/06_plan.ipynb #35ac8910
 def _tensors(
     route: Route, parents: Mapping[str, Parent], dtype: str | None, vocabulary: Vocabulary
 ) -> list[Stream]:
@@ -204,7 +197,7 @@ def _tensors(
                 f"{owner.name} lacks {brief(name, 100)}, which another parent has. Merge models of one architecture and size."
             )
     tensors = [owner.tensors[name] for owner, name in zip(owners, route.sources)]
-    by_token = owners[0].has_token_rows(route.sources[0]) if not layer_of(route.name) else False
+    by_token = owners[0].has_token_rows(route.sources[0])
     skip = int(by_token and bool(vocabulary.places))
     for owner, tensor in zip(owners, tensors):
         if tensor.shape[skip:] != tensors[0].shape[skip:]:
@@ -219,7 +212,7 @@ def _tensors(
     tensors = [_read_as(dtype, tensor) for tensor in tensors]
     return _by_token(route.part, tensors, vocabulary) if skip else tensors
 
-
+# %% ../../nbs/12_merge/06_plan.ipynb #f7656d07
 def _look_up(
     keys: Sequence[str], levels: Sequence[dict[str, Any]], name: str, depth: float
 ) -> dict[str, Any]:
@@ -253,8 +246,8 @@ def _step(recipe: Recipe, route: Route, tensors: list[Stream], seed: int) -> Ste
     format = (recipe.out_dtype or recipe.dtype or stored) if stored in BYTES_PER_VALUE else stored
     return Step(method, None if base is None else tensors[base], models, shared, format)
 
-# %% ../../nbs/12_merge/06_plan.ipynb #8a6ad549
-def _rehearse(steps: Mapping[str, Step]) -> None:
+# %% ../../nbs/12_merge/06_plan.ipynb #ced9ba2f
+def _dry_run(steps: Mapping[str, Step]) -> None:
     one, seen = Stream.of(np.ones(1, np.float32)), set()
     for name, step in steps.items():
         models = [replace(model, tensor=one, seed=(0,)) for model in step.models]
@@ -276,7 +269,7 @@ def check_counts(recipe: Recipe) -> None:
             )
         check_count(recipe.merge_method, len(part.sources) - has_base, has_base)
 
-
+# %% ../../nbs/12_merge/06_plan.ipynb #82e28cef
 def plan(recipe: Recipe, parents: Mapping[str, Parent], vocabulary: Vocabulary, seed: int) -> dict[str, Step]:
     "A step for each tensor of the result."
     parts = recipe.parts()
@@ -284,7 +277,7 @@ def plan(recipe: Recipe, parents: Mapping[str, Parent], vocabulary: Vocabulary, 
     steps = {r.name: _step(recipe, r, _tensors(r, parents, recipe.dtype, vocabulary), seed) for r in routes}
     if not steps:
         raise InputError(f"{parts[0].sources[0].model} holds no tensors. Fetch it again.")
-    _rehearse(steps)
+    _dry_run(steps)
     return steps
 
 

@@ -35,17 +35,7 @@ def value_at(setting: Any, name: str, depth: float) -> Any:
     return here if isinstance(here, bool) else (1 - share) * here + share * after
 
 # %% ../../nbs/12_merge/03_recipes.ipynb #00b0c18b
-_FLAGS = {
-    "true": True,
-    "yes": True,
-    "on": True,
-    "1": True,
-    "false": False,
-    "no": False,
-    "off": False,
-    "0": False,
-}
-_TYPES = {"float32": "f32 fp32 float", "bfloat16": "bf16", "float16": "f16 fp16 half"}
+_FLAGS = dict.fromkeys(["true", "yes", "on", "1"], True) | dict.fromkeys(["false", "no", "off", "0"], False)
 
 
 def _scalar(limits: tuple[float, float] | None, value: Any) -> float | bool:
@@ -68,7 +58,7 @@ def _values(limits: tuple[float, float] | None, value: Any) -> Any:
     many = isinstance(value, list | tuple) and value
     return [_scalar(limits, each) for each in value] if many else _scalar(limits, value)
 
-
+# %% ../../nbs/12_merge/03_recipes.ipynb #c60d92c4
 def _setting(limits: tuple[float, float] | None, given: Any) -> Any:
     rules = [given] if isinstance(given, dict) else given
     if not isinstance(rules, list) or not any(isinstance(rule, dict) for rule in rules):
@@ -83,6 +73,9 @@ def _setting(limits: tuple[float, float] | None, given: Any) -> Any:
         ({"filter": rule["filter"]} if rule.get("filter") else {}) | {"value": _values(limits, rule["value"])}
         for rule in rules
     ]
+
+# %% ../../nbs/12_merge/03_recipes.ipynb #ba55613d
+_TYPES = {"float32": "f32 fp32 float", "bfloat16": "bf16", "float16": "f16 fp16 half"}
 
 
 def _format(name: str) -> str:
@@ -102,10 +95,12 @@ def _reference(given: Any) -> Any:
         raise ValueError(f"{brief(given)} is not supported. Name a model as MODEL or MODEL+ADAPTER")
     return str(given) if isinstance(given, PathLike) else given
 
-# %% ../../nbs/12_merge/03_recipes.ipynb #2ab79346
-_UNSUPPORTED = {"modules", "residual_weight"}
+
 Reference = Annotated[str, Field(pattern=r"^[^\x00]+$", max_length=1000), BeforeValidator(_reference)]
 Format = Annotated[str, AfterValidator(_format)]
+
+# %% ../../nbs/12_merge/03_recipes.ipynb #2ab79346
+_UNSUPPORTED = {"modules", "residual_weight"}
 
 
 class _Section(pydantic.BaseModel, extra="forbid"):
@@ -131,7 +126,7 @@ Parameters = Annotated[
     BeforeValidator(lambda given: _Parameters.model_validate(given).model_dump(exclude_none=True)),
 ]
 
-
+# %% ../../nbs/12_merge/03_recipes.ipynb #2bffd215
 class Source(_Section):
     "A model that goes into the merge."
 
@@ -152,6 +147,18 @@ class Slice(_Section):
         return next((i for i, source in enumerate(self.sources) if source.model == self.base_model), None)
 
 
+def _check_layer_ranges(models: list[Source], slices: list[Slice]) -> None:
+    "As in every validator here, what follows an error's message is the key that it is about."
+    for i, source in enumerate(models):
+        if source.layer_range:
+            raise ValueError("layer_range belongs under 'slices'. Move it there", "models", i, "layer_range")
+    message = "each source needs a layer_range [first, after last], and all as long. Mend them"
+    for i, part in enumerate(slices):
+        sizes = {s.layer_range[1] - s.layer_range[0] if s.layer_range else 0 for s in part.sources}
+        if len(sizes) > 1 or min(sizes) < 1:
+            raise ValueError(message, "slices", i)
+
+# %% ../../nbs/12_merge/03_recipes.ipynb #4bfcfe79
 class Donor(_Section):
     "Where a token's rows come from: a token of a model, or nowhere."
 
@@ -182,7 +189,7 @@ class Token(_Section):
             raise ValueError("'force' needs a 'source'. Add one")
         return self
 
-
+# %% ../../nbs/12_merge/03_recipes.ipynb #d3da26e4
 def _spelt_out(token: str, given: Any) -> Any:
     "A source that is only a model stands for that model's same token."
     source = given.get("source") if isinstance(given, dict) else None
@@ -201,13 +208,9 @@ class TokenizerSettings(_Section):
     @pydantic.field_validator("tokens", mode="before")
     @classmethod
     def _long_form(cls, given: Any) -> Any:
-        return (
-            {token: _spelt_out(token, each) for token, each in given.items()}
-            if isinstance(given, dict)
-            else given
-        )
+        return {t: _spelt_out(t, each) for t, each in given.items()} if isinstance(given, dict) else given
 
-
+# %% ../../nbs/12_merge/03_recipes.ipynb #c8e1e3b3
 class Recipe(_Section):
     "What to merge, and how."
 
@@ -231,19 +234,7 @@ class Recipe(_Section):
             raise ValueError("'tokenizer' and 'tokenizer_source' say the same thing. Keep one", "tokenizer")
         if self.tokenizer and self.tokenizer.model_fields_set <= {"source"}:
             self.tokenizer_source, self.tokenizer = self.tokenizer.source, None
-        for i in (i for i, source in enumerate(self.models) if source.layer_range):
-            raise ValueError("layer_range belongs under 'slices'. Move it there", "models", i, "layer_range")
-        for i, part in enumerate(self.slices):
-            sizes = {
-                source.layer_range and source.layer_range[1] - source.layer_range[0]
-                for source in part.sources
-            }
-            if len(sizes) > 1 or (sizes.pop() or 0) < 1:
-                raise ValueError(
-                    "each source needs a layer_range [first, after last], and all as long. Mend them",
-                    "slices",
-                    i,
-                )
+        _check_layer_ranges(self.models, self.slices)
         return self
 
     def parts(self) -> list[Slice]:
@@ -292,7 +283,7 @@ def _fault(error: pydantic.ValidationError, place: Callable[[Key], str]) -> Inpu
     where = ", ".join(filter(None, [place(key), ".".join(str(part)[:60] for part in key)]))
     return InputError(f"{where}: {message}{'' if message.endswith(('.', '?')) else '.'}")
 
-
+# %% ../../nbs/12_merge/03_recipes.ipynb #d59c88b7
 def read_recipe(source: PathLike | Mapping[str, Any]) -> Recipe:
     "A recipe from a YAML file or a dictionary."
     name, lines, given = "The recipe", dict[Key, int](), source

@@ -20,8 +20,8 @@ from ..base.capacity import need_disk
 from ..base.errors import InputError, brief, printable
 from ..base.files import PathLike, write_text
 from ..base.waiting import Wait
-from ..formats.bases import write_note
 from ..formats.folders import ADAPTER, MODEL, files_of
+from ..formats.gguf_file import is_gguf
 from ..formats.hub import hub_id
 from ..formats.safetensors import LazyTensor, byte_count
 from ..formats.weights import write_weights
@@ -52,12 +52,9 @@ def loss_table(losses: Mapping[str, Mapping[str, float]]) -> str:
 
 
 def card(
-    recipe: Recipe,
-    parents: Sequence[str],
-    options: str,
-    losses: Mapping[str, Mapping[str, float]],
+    recipe: Recipe, parents: Sequence[str], options: str, losses: Mapping[str, Mapping[str, float]],
     library: str,
-) -> str:
+) -> str:  # fmt: skip
     "The model card."
     on_hub = [name for parent in parents if (name := hub_id(re.split("[@+]", parent)[0])) and "/" in name]
     about = {"base_model": list(dict.fromkeys(on_hub))} if on_hub else {}
@@ -68,13 +65,8 @@ def card(
     return text + (f"\n## Loss\n\n{_fenced(loss_table(losses))}" if losses else "")
 
 # %% ../../nbs/12_merge/09_writing.ipynb #042c709e
-_EXTRAS = [
-    "README.md",
-    "mergekit_config.yml",
-    "added_tokens.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-]
+_EXTRAS = ["README.md", "mergekit_config.yml", "added_tokens.json"]
+_EXTRAS += ["preprocessor_config.json", "processor_config.json"]
 
 
 class _Merged(outputs.Kind):
@@ -89,14 +81,11 @@ KINDS = [_Merged([*kind.files, *_EXTRAS], kind.always) for kind in (MODEL, ADAPT
 
 def check_output(output: PathLike, inputs: Sequence[PathLike], force: bool) -> None:
     "Refuse to write over an input, or over earlier output without `force`."
-    if str(output).lower().endswith(".gguf"):
+    if is_gguf(output):
         raise InputError(f"{output}: a merge writes a folder. Give a folder's name.")
     outputs.check_output(
         output, force, KINDS, [*inputs, *(file for each in inputs for file in files_of(each))]
     )
-
-# %% ../../nbs/12_merge/09_writing.ipynb #d9123d8c
-SHARD_BYTES = 4_000_000_000
 
 
 def check_room(result: Parent | Adapter, output: PathLike) -> None:
@@ -104,7 +93,7 @@ def check_room(result: Parent | Adapter, output: PathLike) -> None:
     if isinstance(result, Parent):
         need_disk(sum(byte_count(tensor.format, tensor.shape) for tensor in result.tensors.values()), output)
 
-
+# %% ../../nbs/12_merge/09_writing.ipynb #724f6f28
 def _encoded(name: str, tensor: Stream, format: str) -> Iterator[Array | Stored]:
     limit = 65520 if format == "float16" else np.inf
     for block in tensor:
@@ -135,21 +124,19 @@ class _Progress:
         self.wait.advance()
         return _encoded(name, tensor, format)
 
+# %% ../../nbs/12_merge/09_writing.ipynb #d9123d8c
+SHARD_BYTES = 4_000_000_000
+
 
 def write(
-    result: Parent | Adapter,
-    vocabulary: Vocabulary,
-    recipe: Recipe,
-    readme: str,
-    output: PathLike,
+    result: Parent | Adapter, vocabulary: Vocabulary, recipe: Recipe, readme: str, output: PathLike,
     force: bool = False,
-) -> None:
+) -> None:  # fmt: skip
     "Write a merged model or adapter."
     with outputs.publishing(output, force, KINDS) as out:
         out.mkdir()
         if isinstance(result, Adapter):
             write_adapter(result, out, _Progress(recipe.out_dtype or recipe.dtype).lazy_tensor)
-            write_note(result.base, out)
         else:
             lazy_tensor = _Progress(None).lazy_tensor
             # Layers first: the disk then has work to do while a method measures the large embedding.

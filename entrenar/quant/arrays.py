@@ -48,7 +48,7 @@ def _as_q4_0(source: Stored) -> Stored:
     blocks = np.concatenate([scales[:, None].view(np.uint8), codes[:, :16] | codes[:, 16:] << 4], 1)
     return Stored.from_bytes(blocks, "q4_0", source.shape)
 
-
+# %% ../../nbs/05_quant/01_arrays.ipynb #e5f40b04
 @contextmanager
 def refusing_overflow(name: str, format: str) -> Iterator[None]:
     "Turn an encoder's refusal into a message."
@@ -95,7 +95,7 @@ class Quantized:
     def __repr__(self) -> str:
         return f"Quantized({self.type}, shape={self.shape}, {self.bits_per_weight:.3g} bits per weight)"
 
-
+# %% ../../nbs/05_quant/01_arrays.ipynb #72944dc3
 def _rounding(format: str, method: str | None, percentile: float | None) -> Rounding | None:
     if method is None and percentile is None:
         return None

@@ -32,7 +32,7 @@ def inner_layers(model: nn.Module) -> dict[str, nn.Linear]:
         and not path.endswith(("lora_A", "lora_B"))
     }
 
-
+# %% ../../nbs/05_quant/02_layers.ipynb #c7bec383
 def _note(model: nn.Module, how: dict[str, Any]) -> None:
     "Keep how a model was quantized, for its adapter to record. There is room for one way."
     if vars(model).setdefault("quantized_as", how) not in (how, None):

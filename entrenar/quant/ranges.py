@@ -49,7 +49,7 @@ def find_ranges(affine: Affine, x: Array, method: str, percentile: float) -> Arr
 # %% ../../nbs/05_quant/00_ranges.ipynb #b16a02fe
 @dataclass(eq=False)
 class Rounding:
-    "An affine format, and its ranges. `columns` holds a factor for each column, which the grid is stretched by."
+    "An affine format, and its ranges. `columns` holds a factor for each column, by which its grid is scaled."
 
     format: str
     method: str = "min_max"
