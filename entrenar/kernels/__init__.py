@@ -44,11 +44,6 @@ softmax = dispatched(rowwise.softmax)
 sum_of_squares = dispatched(updates.sum_of_squares)
 zeros_like = dispatched(scatter.zeros_like)
 
-
-def automatic_arithmetic(device: str) -> str:
-    return products_in_words("auto", device)
-
-
 __all__ = [
     "BYTES_PER_VALUE", "PRECISIONS", "SIMD", "Arithmetic", "Array", "Stored", "Tuning", "add", "any_without_sync",
     "arithmetic_for", "as_array", "cache_folder", "choose_device", "chunk_scale", "device_of", "frozen_head",

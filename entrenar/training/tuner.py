@@ -64,11 +64,9 @@ def _distinct_weights(model: nn.Module) -> list[tuple[Stored, int]]:
     return [(top, uses[shape] * shape[0] // top.shape[0]) for shape, top in tops.items()]
 
 
-def fastest(
-    model: nn.Module, tokens: int, same_bits: bool = False, precision: str | int = "float32"
-) -> Tuning:
+def fastest(model: nn.Module, tokens: int, same_bits: bool = False, precision: str = "float32") -> Tuning:
     "The fastest way to compute the model's products on this many tokens, under a `mixed_precision`."
-    formats = kernels.PRECISIONS[{"16": "auto", "32": "float32"}.get(str(precision), str(precision))].cpu
+    formats = kernels.PRECISIONS[precision].cpu
     weights, choices = _distinct_weights(model), candidates(same_bits)
     shapes = [(w.shape, w.format, uses) for w, uses in weights]
     question = repr((shapes, tokens, formats, choices, kernels.get_num_threads())).encode()
