@@ -84,6 +84,7 @@ def test_a_known_name_with_other_contents_is_unused(extra, capsys):
 
 def test_empty_cells_do_not_choose_the_shape():
     assert shown(PAIR | {"prompt": "", "completion": "", "tools": "null"}) == shown(PAIR)
+    assert shown({"messages": "", "conversations": [QUESTION, ANSWER]}) == shown(PAIR)
 
 
 @pytest.mark.parametrize(

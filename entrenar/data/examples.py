@@ -60,7 +60,7 @@ def _given_ids(fields: Fields) -> list[Example]:
     positions, lengths = _numbers(fields, "position_ids", len(ids)), _numbers(fields, "seq_lengths")
     if lengths is not None and lengths.sum() != len(ids):
         raise InputError("'seq_lengths' must add up to the number of 'input_ids'.")
-    restarts = [] if positions is None else np.flatnonzero(positions == 0)
+    restarts: Any = [] if positions is None else np.flatnonzero(positions == 0)
     starts = restarts if lengths is None else np.cumsum(lengths)
     parts = [part[real[part]] for part in np.split(np.arange(len(ids)), starts)]
     return [Example(ids[part], trained[part]) for part in list(filter(len, parts)) or parts[:1]]

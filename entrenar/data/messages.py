@@ -172,15 +172,20 @@ _ROLES |= dict.fromkeys(
 )
 
 
+def _call_turn(content: Any, fields: dict[str, Any]) -> str:
+    "Move a turn's calls into `fields`, and return any reasoning that stood before them."
+    thought, end, calls = (
+        content.rpartition("</think>") if str(content).startswith("<think>") else ("", "", content)
+    )
+    tagged = isinstance(calls, str) and calls.lstrip().startswith("<tool_call>")
+    given = [fields.get("tool_calls"), *(re.split("</?tool_call>", calls) if tagged else [calls])]
+    fields["tool_calls"] = [call for each in given for call in _listed(each)] or [calls]
+    return thought + end
+
+# %% ../../nbs/08_data/01_messages.ipynb #280645f1
 def _content(content: Any, role: str, fields: dict[str, Any], trained: bool) -> tuple[Any, list[Span] | None]:
     if role in _CALLERS:
-        thought, end, calls = (
-            content.rpartition("</think>") if str(content).startswith("<think>") else ("", "", content)
-        )
-        tagged = isinstance(calls, str) and calls.lstrip().startswith("<tool_call>")
-        given = [fields.get("tool_calls"), *(re.split("</?tool_call>", calls) if tagged else [calls])]
-        fields["tool_calls"] = [call for each in given for call in _listed(each)] or [calls]
-        return thought + end, None
+        return _call_turn(content, fields), None
     if _ROLES.get(role, role) in ("tool", "ipython") and isinstance(content, list | dict):
         if isinstance(content, dict):
             return content, None

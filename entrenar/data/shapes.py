@@ -40,20 +40,24 @@ _ROLES = ["system", "user", "assistant", "tool"]
 _READ = {"role", "content", "reasoning_content", "tool_calls", "tool_call_id"}
 
 
-def _check_turn(turn: Turn, fields: Fields, template: ChatTemplate) -> None:
-    message, role = turn.message, turn.message["role"]
-    if role not in (*_ROLES, "developer", "ipython") and role not in dialect_of(template).roles:
-        raise InputError(f"there is no role {brief(role)}. {suggest(role, _ROLES)}")
-    for name in message.keys() - _READ - ({"name"} if role in ("tool", "ipython") else set()):
+def _leave_extras(message: dict[str, Any], fields: Fields, template: ChatTemplate) -> None:
+    for name in message.keys() - _READ - ({"name"} if message["role"] in ("tool", "ipython") else set()):
         if name in fields.ignored:
             del message[name]
         elif name == "weight" or not (writes_names(template) if name == "name" else template.mentions(name)):
             fields.leave(name, message[name], within="turns")
+
+# %% ../../nbs/08_data/14_shapes.ipynb #b7ebb649
+def _check_turn(turn: Turn, fields: Fields, template: ChatTemplate) -> None:
+    message, role = turn.message, turn.message["role"]
+    if role not in (*_ROLES, "developer", "ipython") and role not in dialect_of(template).roles:
+        raise InputError(f"there is no role {brief(role)}. {suggest(role, _ROLES)}")
+    _leave_extras(message, fields, template)
     if turn.trained:
         refuse_bad_answer(message)
     if role != "assistant":
         fields.leave("reasoning", message.pop("reasoning_content", None), within="turns")
-    else:  # the template adds its own
+    else:
         message["content"] = _without_closing(message["content"], template)
     says = str(message["content"]).strip() or message.keys() & {"tool_calls", "reasoning_content"}
     if turn.trained and not says:
@@ -147,20 +151,21 @@ def _wrapped(prompt: str, answer: str, template: ChatTemplate) -> Draft | None:
     return Draft(text, [(len(prompt), len(text))])
 
 # %% ../../nbs/08_data/14_shapes.ipynb #e705542a
+def _one_text(value: Any, name: str, fields: Fields) -> str:
+    text = read_turn(_turn("user", value)).message["content"] if isinstance(value, list) else value
+    if _turns_in(unquoted(text)):
+        fields.notes.add(
+            f"the {name} spells out turns, and is trained as text. For a chat, write both sides as turns"
+        )
+    return as_text(text, name)
+
+
 def _pair(prompt: Any, answer: Any, fields: Fields, tokenizer: Tokenizer) -> Iterable[Draft]:
     if _turns_in(unquoted(prompt)) and _turns_in(unquoted(answer)):
         prompt, answer = unquoted(prompt), unquoted(answer)
     question, reply = _turns_in(prompt), _turns_in(answer)
     if not question and not reply:
-        prompt, answer = (
-            read_turn(_turn("user", v)).message["content"] if isinstance(v, list) else v
-            for v in (prompt, answer)
-        )
-        prompt, answer = as_text(prompt, "prompt"), as_text(answer, "completion")
-        if _turns_in(unquoted(prompt)) or _turns_in(unquoted(answer)):
-            fields.notes.add(
-                "a prompt or an answer spells out turns, and is trained as text. To read turns, write both so"
-            )
+        prompt, answer = _one_text(prompt, "prompt", fields), _one_text(answer, "completion", fields)
         if tokenizer.template is None and not _is_list(fields.peek("history")):
             return [Draft(prompt + answer, [(len(prompt), len(prompt + answer))], plain=True)]
         if tokenizer.template and (draft := _wrapped(prompt, answer, tokenizer.template)):
@@ -194,8 +199,9 @@ _PAIRS = [("prompt", "completion"), *itertools.product(["instruction", "prompt"]
 
 def _answered(fields: Fields, tokenizer: Tokenizer) -> Iterable[Draft] | None:
     "The drafts of a row that has a question and an answer in one of the usual shapes."
-    for name in filter(fields.has, ["messages", "conversations", "conversation"]):
-        if not fields.peek("prompt", "instruction", "text") or _is_list(fields.peek(name)):
+    chats = filter(fields.has, ["messages", "conversations", "conversation"])
+    for name in sorted(chats, key=lambda name: not _is_list(fields.peek(name))):
+        if _is_list(fields.peek(name)) or not fields.peek("prompt", "instruction", "text", "segments"):
             return _chat(as_list(fields.take(name), name), fields, tokenizer)
     pairs = [pair for pair in _PAIRS if all(map(fields.has, pair))]
     for question, answer in sorted(pairs, key=lambda pair: fields.row.get(pair[1]) == ""):
