@@ -47,7 +47,8 @@ website:
           - {section: Several processes, contents: 16_distributed/*}
           - {section: Training, contents: 17_training/*}
           - {section: The manifest, contents: 18_manifest/*}
-          - {section: The command line, contents: 19_cli/*}
+          - {section: A run, contents: 19_run/*}
+          - {section: The command line, contents: 20_cli/*}
       - section: Reference
         contents:
           - reference/00_manifest.ipynb
