@@ -15,7 +15,7 @@ from entrenar.export import checking, gguf_writing
 from entrenar.export.modelfile import modelfile
 from entrenar.formats.gguf_file import Gguf, save_gguf
 from entrenar.formats.safetensors import lazy_tensor
-from entrenar.models import gguf_mapping
+from entrenar.models import gguf_family, llama
 from support import assert_close, tiny_model, tiny_tokenizer
 from wide import HARD_TEXT, TOKENIZERS, adapted, wide_model
 
@@ -178,9 +178,9 @@ def backwards(tokenizer, rows, to_gguf=gguf_writing.to_gguf):
     ("owner", "name", "fault", "stage"),
     [
         (en.lora.LoraLinear, "folded", lambda layer: layer.base_layer.weight.data, "merged"),
-        (gguf_mapping, "_rope_to_gguf", lambda *_: ({"freq_base": 50.0}, {}), "merged"),
+        (gguf_family, "_rope_to_gguf", lambda *_: ({"freq_base": 50.0}, {}), "merged"),
         (
-            gguf_mapping.Family,
+            llama.LlamaGguf,
             "reordered",
             lambda _, name, t, size, back=False: t if back else kernels.encode(-t.decoded(), t.format),
             "quantized",

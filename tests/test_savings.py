@@ -13,7 +13,7 @@ from entrenar.data import Loader, TokenDataset
 from entrenar.data.batches import TokenBatch
 from entrenar.kernels import head
 from entrenar.kernels.replay import Replay
-from entrenar.models import causal, layout
+from entrenar.models import blocks, generation
 from entrenar.models.network import ARCHITECTURES
 from entrenar.training import Trainer
 from families import DECODERS
@@ -54,7 +54,7 @@ def products(monkeypatch):
 @pytest.mark.parametrize("first_target", [1, 300])
 @pytest.mark.parametrize("kind", DECODERS)
 def test_savings_change_nothing_in_any_family(kind, first_target, monkeypatch):
-    monkeypatch.setattr(layout, "HELD", 200)
+    monkeypatch.setattr(blocks, "CHECKPOINT_TOKENS", 200)
     model = disturb(ARCHITECTURES[kind](DECODERS[kind])).eval()
     ours = gradients(model, model.loss(batch_of(ROWS, first_target))[0])
     monkeypatch.undo()
@@ -93,7 +93,7 @@ def test_recomputing_draws_the_same_dropout_and_saves_memory(monkeypatch):
     ).train()
     batch, found, peaks = batch_of(ROWS, 280), [], []
     for held in 1000, 1000, 30:  # the first round compiles
-        monkeypatch.setattr(layout, "HELD", held)
+        monkeypatch.setattr(blocks, "CHECKPOINT_TOKENS", held)
         tracemalloc.start()
         with keyed(batch.keys):
             loss = model.loss(batch)[0]
@@ -127,9 +127,11 @@ def test_replayed_generation_gives_the_whole_passs_logits(kind, adapter, monkeyp
     model, made, seen = disturb(ARCHITECTURES[kind](DECODERS[kind])).eval(), [], []
     if adapter is not None:
         disturb(en.lora.apply(model, rank=2, **adapter))
-    monkeypatch.setattr(causal, "Replay", lambda function: made.append(Replay(function)) or made[0])
+    monkeypatch.setattr(generation, "Replay", lambda function: made.append(Replay(function)) or made[0])
     ids = [5, 6, 7, 7, 7, *PREFIX[:40].tolist()]  # a repeated token proves nothing about a recording
-    tokens = model._continue(ids[:2], lambda logits: seen.append(logits.copy()) or ids[len(seen) + 1])
+    tokens = generation.decode(
+        model, ids[:2], lambda logits: seen.append(logits.copy()) or ids[len(seen) + 1]
+    )
     assert [next(tokens) for _ in ids[2:]] == ids[2:]
     assert_close(seen, model([ids]).numpy()[0, 1:-1])
     assert made[0].trusted

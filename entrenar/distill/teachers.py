@@ -79,7 +79,7 @@ class Teacher:
     def consider(self, batch: Any, states: list[Tensor] | None = None) -> Opinions:
         "A function that gives the opinion on any run of the batch's targets."
         with no_grad(), nn.module.evaluating(self.model):
-            hidden = self.model.before_head(
+            hidden = self.model.hidden_states(
                 batch if self.dataset is None else self.dataset.batch(batch.rows), states
             )
 

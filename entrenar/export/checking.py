@@ -78,7 +78,7 @@ def log_probabilities(model: Any, batch: TokenBatch, wait: Wait) -> Array:
         if isinstance(inner, nn.Linear)
     }
     with rerouted(forwards), nn.module.evaluating(model), np.errstate(all="ignore"):
-        hidden = model.hidden(batch.inputs, Layout(batch.offsets, batch.positions))
+        hidden = model.backbone(batch.inputs, Layout(batch.offsets, batch.positions))
         logits = model.lm_head(hidden[batch.targets]).numpy()
         logits -= logits.max(1, keepdims=True)
         return logits - np.log(np.exp(logits).sum(1, keepdims=True))

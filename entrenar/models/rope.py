@@ -16,7 +16,7 @@ from pydantic import PositiveFloat, PositiveInt
 from ..kernels import Array
 
 # %% ../../nbs/09_models/00_rope.ipynb #7131b83a
-class Rope(pydantic.BaseModel, extra="forbid"):
+class Rope(pydantic.BaseModel, extra="forbid", frozen=True):
     "A model's rotary settings."
 
     rope_type: Literal["default", "linear", "dynamic", "llama3", "yarn"] = "default"

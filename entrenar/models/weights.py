@@ -29,7 +29,7 @@ class Weights(Protocol):
     def has(self, name: str) -> bool:
         "Whether a tensor of this name is waiting to be taken."
 
-
+# %% ../../nbs/09_models/01_weights.ipynb #e3e5509d
 class SavedWeights:
     "Frozen parameters from a file. Matrices stay as they are stored."
 
@@ -71,7 +71,7 @@ class SavedWeights:
                     f"{self.place} holds {brief(name, 100)}, which its config does not call for. Mend one."
                 )
 
-
+# %% ../../nbs/09_models/01_weights.ipynb #9de77f63
 class NewWeights:
     "Parameters to train from scratch: small random matrices, zero biases and unit scales."
 
@@ -86,7 +86,7 @@ class NewWeights:
     def has(self, name: str) -> bool:
         return False
 
-
+# %% ../../nbs/09_models/01_weights.ipynb #8743b2f1
 def layer_norm(weights: Weights, name: str, width: int, eps: float) -> nn.LayerNorm:
     "A LayerNorm around the weights of this name."
     return nn.LayerNorm.holding(
