@@ -31,7 +31,7 @@ def each_case(cases):
         8192  # so that tiny models have several, and tensors larger than one
     )
     if RANK == 1:  # it alone recomputes layers, so the ranks ask for different things
-        mock.patch("entrenar.models.layout.HELD", 200).start()
+        mock.patch("entrenar.models.blocks.CHECKPOINT_TOKENS", 200).start()
     for name, settings in cases.items():
         for strategy in STRATEGIES:
             train(f"{name}-{strategy}", *settings, strategy=strategy)

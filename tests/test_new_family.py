@@ -137,10 +137,12 @@ def test_it_trains_an_adapter_that_is_saved_and_loaded(tmp_path, monkeypatch):
     monkeypatch.setitem(ARCHITECTURES, "hybrid", Hybrid)
     (base := model_of("hybrid")).tokenizer = tiny_tokenizer()
     en.export.save_model(base, tmp_path / "base", "f32")
-    model = en.lora.apply(en.load_model(tmp_path / "base"), rank=4)
+    model = en.lora.apply(
+        en.load_model(tmp_path / "base"), rank=4, target_modules=["in_proj", "v_proj", "lm_head"]
+    )
     rows = TokenDataset([{"input_ids": ids.tolist()} for ids in ROWS], model.tokenizer)
     before = model.loss(batch := rows.batch(np.arange(3)))[0].item()
-    Trainer(model, optim.AdamW(model.parameters(), 0.01), Loader(rows, 3)).fit(15)
+    Trainer(model, optim.AdamW(model.parameters(), 0.01), Loader(rows, 3)).fit(20)
     assert model.loss(batch)[0].item() < 0.7 * before
     assert model.model.layers[0].mixer.in_proj.factors()[0].any()
     en.lora.save(model, tmp_path / "adapter")

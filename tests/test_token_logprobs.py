@@ -19,7 +19,9 @@ def model_with(head, dropout=0.0, **sizes):
     en.manual_seed(0)
     model = en.models.Llama(SMALL | {"tie_word_embeddings": head == "tied"} | sizes)
     if head in ("frozen", "adapted"):
-        en.lora.apply(model, 2, target_modules=["up_proj", *["lm_head"] * (head == "adapted")], dropout=dropout)
+        en.lora.apply(
+            model, 2, target_modules=["up_proj", *["lm_head"] * (head == "adapted")], dropout=dropout
+        )
         for name, parameter in model.named_parameters():
             if "lora_B" in name:
                 parameter.data = np.cos(np.arange(parameter.numel(), dtype="f4")).reshape(parameter.shape) / 9
