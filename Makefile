@@ -108,6 +108,7 @@ readme: .venv/.with-dev .tools/site ## Write README.md from nbs/index.ipynb, wit
 	@cmp -s $< $@ || { set -x; $(PEERS)/python -m pip install -q -e '.[$*]'; }
 	@cp $< $@
 
+.tools/python: PACKAGES = python=3.12
 .tools/site: PACKAGES = quarto lychee
 .tools/llama: PACKAGES = 'llama.cpp=*=cpu*'
 .tools/ollama: PACKAGES = 'ollama=*=cpu*'
