@@ -54,9 +54,9 @@ def _block(teacher: Teacher, dataset: Dataset, rows: Array, k: int, width: int) 
     found: dict[str, Array] = {}
     batch: Any
     for batch in Loader(dataset, BLOCK).micro_batches(rows):
-        opinion = teacher.consider(batch)
+        log_probs = teacher.consider(batch)
         chunks = [
-            _likeliest(opinion(chunk).log_q, k) for chunk in fused.token_chunks(len(batch.labels), width)
+            _likeliest(log_probs(chunk).log_q, k) for chunk in fused.token_chunks(len(batch.labels), width)
         ]
         log_q, ids = map(np.concatenate, zip(*chunks))
         starts = (
@@ -78,7 +78,7 @@ def _is_whole(path: Path) -> bool:
 # %% ../../nbs/13_distill/02_caching.ipynb #6b410d03
 @dataclass(eq=False)
 class CachedTeacher:
-    "A teacher's opinions on some `rows`, in rising order."
+    "A teacher's log-probabilities for some `rows`, in rising order."
 
     folder: Path
     rows: Array

@@ -30,18 +30,18 @@ def soften(logits: Array, temperature: float) -> tuple[Array, Array]:
     return p, log_p
 
 
-def _diverge(p: Array, log_p: Array, opinion: TeacherLogProbs) -> tuple[Any, Array]:
+def _diverge(p: Array, log_p: Array, teacher: TeacherLogProbs) -> tuple[Any, Array]:
     "The summed divergence, and the teacher's probabilities with the rest shared out as the student would."
-    log_q = kernels.to_device_of(opinion.log_q, p)
+    log_q = kernels.to_device_of(teacher.log_q, p)
     q = np.exp(log_q)
-    if opinion.ids is None:
+    if teacher.ids is None:
         return np.einsum("tv,tv->t", q, log_q - log_p).sum(dtype=np.float64), q
-    kept = (np.arange(len(p))[:, None], opinion.ids)
+    kept = (np.arange(len(p))[:, None], teacher.ids)
     whole = p.copy()
     whole[kept] = 0
     p_rest = np.maximum(whole.sum(1), 1e-30)
     q_rest = np.maximum(1 - q.sum(1, dtype=np.float64), 1e-30)
-    q_rest = p_rest if opinion.ids.shape[1] == p.shape[1] else q_rest
+    q_rest = p_rest if teacher.ids.shape[1] == p.shape[1] else q_rest
     whole *= (q_rest / p_rest).astype(np.float32)[:, None]
     whole[kept] = q
     rest = (q_rest * np.log(q_rest / p_rest)).sum()
@@ -51,19 +51,19 @@ def _diverge(p: Array, log_p: Array, opinion: TeacherLogProbs) -> tuple[Any, Arr
 def distil(
     logits: Array,
     labels: Array,
-    opinions: Sequence[tuple[float, TeacherLogProbs]],
+    teachers: Sequence[tuple[float, TeacherLogProbs]],
     width: int,
     temperature: float,
     alpha: float,
 ) -> Any:
-    "The summed loss of some logits, given opinions whose weights add up to 1. The logits become its gradient."
+    "The summed loss of some logits, given teachers' log-probabilities whose weights add up to 1. The logits become its gradient."
     p, log_p = soften(logits[:, :width], temperature)
     loss = 0.0
     if alpha < 1:
         loss = (1 - alpha) * kernels.cross_entropy(logits, labels).sum(dtype=np.float64)
     logits *= 1 - alpha
-    for weight, opinion in opinions:
-        divergence, q = _diverge(p, log_p, opinion)
+    for weight, teacher in teachers:
+        divergence, q = _diverge(p, log_p, teacher)
         loss += alpha * temperature**2 * weight * divergence
         q -= p
         q *= alpha * temperature * weight

@@ -4,12 +4,14 @@
 
 # %% auto #0
 __all__ = ['Sums', 'Loss', 'Objective', 'sums_of', 'added', 'means', 'loss_of', 'Supervised', 'objective_for',
-           'held_out_objective']
+           'held_out_objective', 'objective_named']
 
 # %% ../../nbs/10_evaluation/01_objective.ipynb #a8ba6b1d
 import math
+import runpy
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +21,8 @@ from ..autograd import Tensor, fused
 from ..base.errors import InputError, brief
 from ..data.batches import Batch, Dataset, TokenBatch
 from ..data.loader import Loader
+from ..data.sequences import SequenceDataset
+from ..data.tokens import TokenDataset
 from ..kernels import Array
 from ..models import CausalLM
 from ..models.network import Network
@@ -35,6 +39,16 @@ class Objective:
     def compute_loss(self, model: Any, batch: Any) -> tuple[Any, ...]:
         "A batch's summed loss, the count that it is a sum over, and optionally a dictionary of values to log."
         raise InputError(f"{type(self).__name__} needs a compute_loss(model, batch) method.")
+
+    def sequences(self, row: dict[str, Any]) -> Iterable[Mapping[str, Any]]:
+        "The sequences that a row stands for, each as a row to tune on. They stay together, in this order."
+        return [row]
+
+    def dataset(self, source: Any, tokenizer: Any, **options: Any) -> TokenDataset:
+        "Rows of text, read for this objective. It takes what `TokenDataset` does."
+        if type(self).sequences is Objective.sequences:
+            return TokenDataset(source, tokenizer, **options)
+        return SequenceDataset(self.sequences, source, tokenizer, **options)
 
     def groups(self, dataset: Dataset, rows: Array) -> Array | None:
         "A label for each of a step's rows. Those with the same label stay in one micro-batch, on one rank."
@@ -163,3 +177,18 @@ def held_out_objective(model: Any, given: Any = None, loss: Loss | None = None) 
     "The objective that it is scored by."
     objective = objective_for(model, given, loss)
     return objective if objective.validates else Supervised(loss)
+
+# %% ../../nbs/10_evaluation/01_objective.ipynb #8ce56ffb
+def objective_named(given: Objective | str | None) -> Objective | None:
+    "An objective, or the one at `FILE.py:NAME`, which is an instance or a class that needs no arguments."
+    found: Any = given
+    if isinstance(given, str):
+        file, _, name = given.rpartition(":")
+        if not (file.endswith(".py") and Path(file).is_file()):
+            raise InputError(f"objective: {brief(given)} names no Python file. Write it as FILE.py:NAME.")
+        if (found := runpy.run_path(file, run_name=Path(file).stem).get(name)) is None:
+            raise InputError(f"objective: {file} defines no {brief(name)}. Name an Objective of that file.")
+        found = found() if isinstance(found, type) and issubclass(found, Objective) else found
+    if found is not None and not isinstance(found, Objective):
+        raise InputError(f"{brief(found)} is not an Objective. Give an instance of a subclass.")
+    return found

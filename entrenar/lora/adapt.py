@@ -123,7 +123,15 @@ def saved_modules(model: nn.Module) -> list[str]:
     return [path for path, module in model.named_modules() if getattr(module, "saved_with_adapter", False)]
 
 
+def _twin(module: nn.Module) -> nn.Module:
+    "New modules around the same parameters."
+    twin = copy.copy(module)
+    vars(twin).update({name: _twin(child) for name, child in module.named_children()})
+    return twin
+
+
 def _train_whole(module: nn.Module) -> None:
+    vars(module)["_frozen"] = [_twin(module)]  # in a list, so that it is no part of the model
     for part in module.modules():
         vars(part).update({name: copy.copy(p) for name, p in vars(part).items() if isinstance(p, Parameter)})
     for parameter in module.parameters():

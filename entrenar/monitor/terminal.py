@@ -21,8 +21,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..base.errors import clock, printable, relying_on
-from .report import facts, scores
-from .run import Record, Run, find_process
+from .run import Record, Run, facts, find_process, scores
 from .snapshot import epoch_table
 
 # %% ../../nbs/14_monitor/04_terminal.ipynb #e85f98c4

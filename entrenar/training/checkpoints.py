@@ -63,7 +63,7 @@ def _trained(trainer: Trainer) -> dict[str, Any]:
     return found
 
 
-def _promised(weight: Any) -> LazyTensor:
+def _lazy(weight: Any) -> LazyTensor:
     return LazyTensor(
         weight.dtype.name, weight.shape, lambda: weight.numpy() if isinstance(weight, Parameter) else weight
     )
@@ -83,7 +83,7 @@ def _checksum(path: Path) -> int:
 def save_checkpoint(trainer: Trainer, folder: Path) -> None:
     "Write all that a resume needs."
     optimizer = trainer.strategy.optimizer_state(trainer)
-    weights: dict[str, Any] = {name: _promised(weight) for name, weight in _trained(trainer).items()}
+    weights: dict[str, Any] = {name: _lazy(weight) for name, weight in _trained(trainer).items()}
     flat = {
         f"{number}.{name}": value
         for number, state in optimizer["state"].items()

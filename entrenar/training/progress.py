@@ -22,8 +22,7 @@ from rich.console import Console
 from ..base.errors import InputError, clock, say, unheard
 from ..base.files import PathLike, remove
 from ..monitor.plots import draw
-from ..monitor.report import scores
-from ..monitor.run import Record
+from ..monitor.run import Record, scores
 from ..monitor.terminal import pace
 from .loop import Callback, Trainer
 

@@ -1,0 +1,171 @@
+"""A user's objective, from public names, gets all that the built-in ones do."""
+
+import functools
+import itertools
+
+import numpy as np
+import pytest
+
+import entrenar as en
+from entrenar import nn, optim
+from entrenar.data import ArrayDataset, DataLoader, Loader, TokenDataset
+from entrenar.training import Checkpoints, EarlyStopping, Objective, Trainer, Validation
+from support import WORDS, chats, disturb, tiny_model
+
+F = nn.functional
+PAIRS = [
+    {"prompt": f"{a} " * (1 + i % 4), "chosen": a, "rejected": f"{b} {a}"}
+    for i, (a, b) in enumerate(itertools.pairwise(WORDS))
+]
+
+
+class DPO(Objective):
+    def sequences(self, row):
+        return [{"prompt": row["prompt"], "completion": row[name]} for name in ("chosen", "rejected")]
+
+    def compute_loss(self, model, batch):
+        with en.lora.disabled(model):
+            reference = model.token_logprobs(batch)
+        rewards = 0.1 * batch.sequence_sums(model.token_logprobs(batch) - reference)
+        margins = rewards[0::2] - rewards[1::2]
+        return -F.logsigmoid(margins).sum(), len(margins), {"reward_margin": margins, "mean": margins.mean()}
+
+
+def tuned(steps, folder=None, **loading):
+    en.manual_seed(0)
+    model = en.lora.apply(tiny_model(), rank=2, dropout=0.1)
+    data = DPO().dataset(PAIRS, model.tokenizer)
+    callbacks = [Validation(data, every=2), *([Checkpoints(folder)] if folder else [])]
+    loader = Loader(data, **{"batch_size": 4} | loading)
+    trainer = Trainer(
+        model, optim.AdamW(model.parameters(), lr=0.02), loader, objective=DPO(), callbacks=callbacks
+    )
+    if folder:
+        callbacks[-1].resume(trainer)
+    history = [{k: v for k, v in each.items() if k != "seconds"} for each in trainer.fit(max_steps=steps)]
+    return history, [p.tolist() for p in model.parameters() if p.requires_grad]
+
+
+def test_accumulated_steps_are_one_big_batch():
+    whole, cut = tuned(4)[0], tuned(4, batch_size=1, accumulation_steps=4, token_budget=1)[0]
+    assert whole[0]["loss"] == pytest.approx(np.log(2)) and len(whole) == len(cut) == 6
+    for ours, theirs in zip(cut, whole):
+        assert ours == pytest.approx(theirs, rel=1e-3, abs=1e-5)
+    assert cut[3]["mean"] == pytest.approx(cut[3]["reward_margin"], abs=1e-6)
+    assert whole[-1]["val_reward_margin"] > 0 and whole[-1]["val_loss"] < np.log(2)
+
+
+def test_a_resumed_run_is_the_unbroken_one(tmp_path):
+    tuned(2, tmp_path)
+    (history, weights), (unbroken, expected) = tuned(4, tmp_path), tuned(4)
+    assert history == unbroken[3:] and weights == expected
+
+
+def test_a_pair_that_is_cut_to_nothing_is_dropped_whole_and_a_missing_field_is_named():
+    tokenizer = tiny_model().tokenizer
+    data = DPO().dataset([PAIRS[0] | {"prompt": "red " * 99}, PAIRS[1]], tokenizer, max_length=40)
+    assert data.batch(np.array([0])).fields == [PAIRS[1]] and data.counts["dropped"] == 1
+    with pytest.raises(en.InputError, match="Row 1 has no field 'chosen'"):
+        DPO().dataset([{"prompt": "red"}], tokenizer)
+
+
+def line(**options):
+    x, model = np.linspace(-1, 1, 8)[:, None], nn.Linear(1, 1)
+    return Trainer(
+        model,
+        optim.SGD(model.parameters(), lr=0.1),
+        Loader(ArrayDataset(x, 3 * x), 2, accumulation_steps=4),
+        **options,
+    )
+
+
+def test_rows_of_a_group_stay_together_and_a_plain_number_costs_no_backward_pass():
+    seen = []
+
+    class Grouped(Objective):
+        def groups(self, dataset, rows):
+            return rows % 2
+
+        def compute_loss(self, model, batch):
+            seen.append(sorted(batch.rows))
+            return 0.0 if batch.rows[0] % 2 else (0 * model(batch.inputs) + 1).sum(), len(batch.rows)
+
+    assert line(objective=Grouped()).fit()[0]["loss"] == 0.5 and sorted(seen) == [[0, 2, 4, 6], [1, 3, 5, 7]]
+
+
+@pytest.mark.parametrize(
+    ("result", "words"), [(lambda x: x, "its count"), (lambda x: (x, 1, {"lr": 1}), "cannot log")]
+)
+def test_a_slip_in_an_objective_is_named(result, words):
+    class Slip(Objective):
+        def compute_loss(self, model, batch):
+            return result(model(batch.inputs).sum())
+
+    with pytest.raises(en.InputError, match=words):
+        line(objective=Slip()).fit()
+
+
+def test_a_function_is_a_metric():
+    def closeness(labels, outputs):
+        return -abs(labels - outputs).max()
+
+    held = ArrayDataset([[1.0]], [[-30.0]])
+    trainer = line(
+        loss=nn.MSELoss(), callbacks=[Validation(held, [closeness]), EarlyStopping(closeness, 2, mode="max")]
+    )
+    scores = [record["val_closeness"] for record in trainer.fit(50) if "val_loss" in record]
+    assert len(scores) == 3 and scores[-1] == pytest.approx(
+        -30 - trainer.model(en.Tensor(np.float32([[1.0]]))).item()
+    )
+    with pytest.raises(en.InputError, match="Is a higher val_closeness better"):
+        line(loss=nn.MSELoss(), callbacks=[Validation(held, [closeness]), EarlyStopping(closeness)]).fit()
+
+
+def test_a_language_model_takes_a_loss_function_and_pytorchs_loop():
+    model = tiny_model()
+    loader = DataLoader(TokenDataset(chats(4), model.tokenizer), 4)
+    [batch] = loader
+    ids, labels = batch
+    loss = functools.partial(F.cross_entropy, label_smoothing=0.2)
+    (whole := loss(model(ids).reshape(-1, model.vocab_size), labels.reshape(-1))).backward()
+    norm = optim.clip_grad_norm_(model.parameters(), np.inf).item()
+    [record] = Trainer(model, optim.SGD(model.parameters(), lr=0), loader, loss=loss).fit()
+    assert [record["loss"], record["grad_norm"]] == pytest.approx([whole.item(), norm], rel=1e-4)
+
+
+@pytest.mark.parametrize("merge", [en.lora.merge, en.lora.unmerge])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"use_dora": True, "target_modules": ["q_proj", "embed_tokens", "lm_head"]},
+        {"modules_to_save": ["lm_head", "input_layernorm", "embed_tokens"]},
+    ],
+)
+def test_a_disabled_adapter_leaves_the_base(options, merge):
+    model, ids = tiny_model(), [[1, 2, 3]]
+    base = model(ids).tolist()
+    disturb(en.lora.apply(model, rank=2, **options))
+    adapted = merge(model)(ids).tolist()
+    with en.lora.disabled(model):
+        with en.lora.disabled(model):
+            assert model(ids).tolist() == base
+        assert model(ids).tolist() == base
+    assert model(ids).tolist() == adapted != base
+
+
+def test_a_layer_recomputed_inside_a_disabled_block_still_has_its_adapter():
+    from entrenar.autograd.recomputing import checkpoint
+
+    model, x = (
+        en.lora.apply(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)), modules_to_save="1"),
+        en.Tensor(np.float32([[1.0, 2.0]])),
+    )
+    disturb(model)
+    trained = [p for p in model.parameters() if p.requires_grad]
+    model(x).sum().backward()
+    expected = [p.grad.tolist() for p in trained]
+    model.zero_grad()
+    total = checkpoint(model, x, trained).sum()
+    with en.lora.disabled(model):
+        total.backward()
+    assert [p.grad.tolist() for p in trained] == expected
