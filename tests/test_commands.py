@@ -101,7 +101,8 @@ def test_a_diverged_run_exits_with_1(job, cli):
 
 def test_a_files_text_cannot_steer_the_terminal(job, cli):
     write_rows("train.jsonl", [chat("\x1b[2J", "\x1b]0;title\x07")])
-    assert "\x1b" not in cli("train", job, "--dry-run").out + cli("inspect", "train.jsonl").out
+    for shown in cli("train", job, "--dry-run").out, cli("inspect", "train.jsonl").out:
+        assert "[2J" in shown and "\x1b" not in shown
 
 
 def test_an_install_from_a_git_url_trains_outside_the_checkout(job, tmp_path):

@@ -344,7 +344,8 @@ def test_compare_says_when_runs_were_scored_on_different_data(job, cli):
     with pytest.raises(en.RunError):
         en.train(job, ["output.dir=failed"], callbacks=[Calling(lambda trainer: trainer.fail("No."))])
     assert (
-        "Warning" not in cli("compare", "a", "same").out
+        "same" in (table := cli("compare", "a", "same").out)
+        and "Warning" not in table
         and en.Run("failed").summary["cost"]["total_cost_usd"] > 0
     )
     assert (

@@ -6,7 +6,7 @@ import entrenar as en
 from entrenar.data.vocabulary import to_gguf
 from entrenar.models.loading import ARCHITECTURES
 from families import DECODERS
-from support import chats, tiny_tokenizer
+from support import assert_close, chats, tiny_tokenizer
 
 
 @pytest.mark.parametrize("kind", DECODERS)
@@ -26,10 +26,12 @@ def test_every_family_trains_teaches_generates_and_exports(kind, job, cli):
         ],
     )
     assert run.validations[-1]["val_loss"] < run.validations[0]["val_loss"]
-    assert (
-        cli("generate", "run", "cat", "--max-tokens", 3).out
-        == cli("generate", "run/model.gguf", "cat", "--max-tokens", 3).out
-    )
+    trained, exported = en.load_model("run"), en.load_model("run/model.gguf")
+    assert_close(exported([[5, 6, 7]]).numpy(), trained([[5, 6, 7]]).numpy())
+    trained.tokenizer.stop_ids = exported.tokenizer.stop_ids = []  # or both may end at once
+    ids = list(trained.generate_ids([5, 6, 7], 3))
+    assert len(ids) == 3 and list(exported.generate_ids([5, 6, 7], 3)) == ids
+    assert cli("generate", "run/model.gguf", "cat", "--max-tokens", 3).out.endswith("\n")
     cli("merge", "base", "run/../base", "-o", "both", "--data", "val.jsonl")
 
 

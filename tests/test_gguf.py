@@ -76,7 +76,8 @@ def test_a_run_ends_with_a_file_that_is_checked_on_its_own_rows(job, cli):
             stage["loss"] == pytest.approx(run.summary["final"]["val_loss"], 1e-4) and stage["agreement"] == 1
         )
     assert Path("run/model.Modelfile").read_text().startswith("FROM ./model.gguf\n")
-    assert cli("generate", "run/model.gguf", "red cat").out == cli("generate", "run", "red cat").out
+    answer = cli("generate", "run", "red cat").out
+    assert answer.strip() and cli("generate", "run/model.gguf", "red cat").out == answer
     assert f"{run.summary['final']['val_loss']:.4f}" in cli("export", "run", "-o", "again.gguf").out
     cli("train", job, "--resume", "--set", "output.gguf=bf16")
     assert "in bfloat16" in cli("inspect", "run/model.gguf").out

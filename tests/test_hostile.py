@@ -259,7 +259,8 @@ def test_a_gguf_stop_token_must_be_in_the_vocabulary(stop):
 
 def test_inspect_passes_over_classes_that_are_not_a_mapping(tiny, tmp_path, cli):
     edit(shutil.copytree(tiny, tmp_path / "copy") / "config.json", id2label=3)
-    assert "classes" not in json.loads(cli("inspect", tmp_path / "copy", "--json").out)
+    facts = json.loads(cli("inspect", tmp_path / "copy", "--json").out)
+    assert facts["kind"] == "model" and "classes" not in facts
 
 
 def test_a_modelfile_for_a_tokenizer_that_drops_letters():

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -135,10 +136,10 @@ def files(job, tiny, monkeypatch):
 
 def what_it_does(job, settings):
     """All that a run leaves behind but its timings, its copy of the manifest and its notes on its inputs."""
-    try:
+    halts = "monitoring.alerts.0.action=halt" in settings
+    with pytest.raises(en.RunError, match="exploding") if halts else nullcontext():
         folder = en.train(job, settings, force=True).path
-    except en.RunError:
-        folder = Path("run").resolve()
+    folder = Path("run").resolve() if halts else folder
     run = en.Run(folder)
     return (
         json.dumps([record | {"seconds": 0} for record in run.records]),

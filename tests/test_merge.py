@@ -86,7 +86,8 @@ def test_names_stay_text_in_the_card_and_the_terminal(family, cli):
     name = "```\n# <script>\x1b[2J"
     Path(name).symlink_to("a")
     write_rows("val.jsonl", chats(2))
-    assert "\x1b" not in cli("merge", name, "b", "--data", "val.jsonl", "-o", "out").out
+    shown = cli("merge", name, "b", "--data", "val.jsonl", "-o", "out").out
+    assert "[2J" in shown and "\x1b" not in shown
     card = Path("out/README.md").read_text()
     assert "\x1b" not in card and "script" not in "".join(card.split("````")[::2])
 

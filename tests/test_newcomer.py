@@ -16,7 +16,8 @@ COMMANDS = typer.main.get_command(app).commands
 
 
 def test_the_list_of_commands_cuts_no_summary_short(cli):
-    assert "..." not in cli("--help").out.partition("Commands:")[2]
+    listed = cli("--help").out.partition("Commands:")[2]
+    assert set(COMMANDS) <= set(listed.split()) and "..." not in listed
 
 
 @pytest.mark.parametrize("name", COMMANDS)

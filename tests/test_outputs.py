@@ -76,6 +76,8 @@ def test_what_the_first_release_wrote_can_be_replaced(tiny, cli):
     cli("train", "chat.yaml", "--force")
     cli("train", "table.yaml", "--force")
     cli("export", tiny, "-o", "base", "--force")
+    assert en.load_model("base").config["hidden_size"] == en.load_model(tiny).config["hidden_size"]
+    assert en.Run("chat").summary["started"] > en.Run(ROOT / "tests/stored/0.1/chat").summary["started"]
 
 
 def test_train_keeps_a_users_files_inside_a_run(job, cli):

@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-from contextlib import suppress
 from pathlib import Path
 
 import gguf
@@ -47,7 +46,7 @@ def test_blocks_agree_with_the_gguf_package(type):
     q = en.quant.quantize(x, type)
     np.testing.assert_array_equal(q.dequantize(), gguf.dequantize(q.data, kind))
     assert np.std(q.dequantize() - x) < 1.5 / 2 ** int(re.search(r"\d", type)[0])
-    with suppress(NotImplementedError):  # the package reads more types than it writes
+    if not type.endswith("_k"):  # the package reads these, and does not write them
         np.testing.assert_array_equal(q.data, gguf.quantize(x, kind))
 
 
