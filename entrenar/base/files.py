@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['PathLike', 'Settings', 'staged', 'flush', 'put_in_place', 'atomic', 'remove', 'write_text', 'to_json', 'write_json',
-           'read_text', 'read_json', 'parse_settings', 'write_behind']
+           'read_text', 'read_json', 'complaint', 'parse_settings', 'write_behind']
 
 # %% ../../nbs/00_base/04_files.ipynb #a01bc9d0
 import json
 import math
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
@@ -21,7 +22,7 @@ from typing import Any, BinaryIO, TypeVar
 import pydantic
 
 from .encodings import open_text
-from .errors import InputError, brief
+from .errors import InputError, brief, suggest
 from .signals import deferring_signals, raising_signals
 from .spans import file_span
 
@@ -128,6 +129,25 @@ def read_json(path: PathLike) -> dict[str, Any]:
     return value
 
 # %% ../../nbs/00_base/04_files.ipynb #f12674fa
+def complaint(fault: Any, of_a_section: str = "should hold keys and values") -> str:
+    "One of pydantic's errors, as a sentence to follow its key."
+    given, kind = brief(fault["input"]), fault["type"]
+    wanted = str(fault["ctx"]["error"].args[0]) if kind == "value_error" else fault["msg"]
+    if kind == "missing":
+        return "is missing. Add it."
+    if kind == "literal_error":
+        choices = [choice.strip("'") for choice in re.split(", | or ", fault["ctx"]["expected"])]
+        return f"{given} is not supported. {suggest(str(fault['input']), choices)}"
+    if kind in ("model_type", "dict_type"):
+        return f"{given} {of_a_section}."
+    if found := re.match(
+        r"(?:Input|List|Tuple|String) (should .*?)(?:, unable to .*| after validation.*)?$", wanted
+    ):
+        return f"{given} {found[1]}."
+    wanted += "" if wanted.endswith((".", "?")) else "."
+    return wanted if kind == "value_error" else f"{given} is not supported. {wanted}"
+
+# %% ../../nbs/00_base/04_files.ipynb #55f3b15b
 Settings = TypeVar("Settings", bound=pydantic.BaseModel)
 
 
@@ -146,8 +166,9 @@ def parse_settings(kind: type[Settings], values: Any, place: object) -> Settings
         key = ".".join(map(str, fault["loc"]))[:200]
         if fault["type"] == "missing":
             raise InputError(f"{place} lacks '{key}'. Add it, or fetch the file again.") from None
+        said = complaint(fault)
         raise InputError(
-            f"{place}: {key} = {brief(fault['input'])} is not supported. {fault['msg']}."
+            f"{place}: {key}{' =' if said.startswith(brief(fault['input'])) else ':'} {said}"
         ) from None
 
 # %% ../../nbs/00_base/04_files.ipynb #b3ceb902

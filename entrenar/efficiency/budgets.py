@@ -17,7 +17,7 @@ import pydantic
 from pydantic import BeforeValidator, Field
 
 from ..base.errors import InputError, brief, suggest
-from ..base.files import PathLike, read_text
+from ..base.files import PathLike, complaint, read_text
 from ..base.spans import CLOCK_VARIABLE
 
 # %% ../../nbs/15_efficiency/07_budgets.ipynb #60279fc5
@@ -156,14 +156,8 @@ class Budgets(_Table):
 # %% ../../nbs/15_efficiency/07_budgets.ipynb #1587a357
 def _fault(path: PathLike, error: Any) -> str:
     place = " ".join(str(part + 1) if isinstance(part, int) else part for part in error["loc"])
-    if error["type"] == "value_error":
-        cause = str(error["ctx"]["error"])
-    elif error["type"] == "missing":
-        cause = "is missing. Add it."
-    elif error["loc"] == ("assertion",) and error["type"] == "list_type":
-        cause = "should be written [[assertion]], in double brackets."
-    else:
-        cause = f"{brief(error['input'])} is not supported. {error['msg']}."
+    single = error["loc"] == ("assertion",) and error["type"] == "list_type"
+    cause = "should be written [[assertion]], in double brackets." if single else complaint(error)
     return ": ".join(filter(None, [str(path), place, cause]))
 
 

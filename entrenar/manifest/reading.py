@@ -13,8 +13,8 @@ from typing import Any
 
 import pydantic
 
-from ..base.errors import InputError, brief, suggest
-from ..base.files import PathLike, read_text
+from ..base.errors import InputError, brief
+from ..base.files import PathLike, complaint, read_text
 from ..base.moving import relocated
 from ..base.types import unwritten_type
 from ..base.yaml_text import LARGEST_FILE, Document, Key
@@ -56,22 +56,11 @@ def _explain(error: Any) -> str:
         return unknown_key(error["loc"], error["input"])
     if error["loc"] == ("entrenar",):
         return f"this release reads format 1.0, not {brief(error['input'])}. Upgrade entrenar, or write 1.0."
-    if error["type"] == "missing":
-        return "is missing. Add it."
-    if error["type"] == "literal_error" and "loss_scale" not in error["loc"]:
-        choices = re.findall("'(.*?)'", error["msg"])
-        other = "q4_0" in choices and unwritten_type(str(error["input"]))
-        return f"{brief(error['input'])} is not supported. {other or suggest(str(error['input']), choices)}"
-    wanted = (
-        "should hold keys, indented under it"
-        if error["type"] in ("model_type", "dict_type")
-        else error["msg"]
-    )
-    wanted = "should be dynamic, static or a number above 0" if "loss_scale" in error["loc"] else wanted
-    wanted = re.sub(
-        r"^(Value error, )?(Input|List|Tuple|String) |, unable to .*| after validation.*", "", wanted
-    )
-    return f"{brief(error['input'])} {wanted}.{main_key(error['loc'])}"
+    if "loss_scale" in error["loc"]:
+        return f"{brief(error['input'])} should be dynamic, static or a number above 0."
+    if "'q4_0'" in error["msg"] and (mend := unwritten_type(str(error["input"]))):
+        return f"{brief(error['input'])} is not supported. {mend}"
+    return complaint(error, "should hold keys, indented under it") + main_key(error["loc"])
 
 # %% ../../nbs/18_manifest/08_reading.ipynb #40130379
 def _entry_on_the_way(values: Any, key: Key) -> tuple[dict[Any, Any], Any]:
