@@ -58,7 +58,7 @@ def test_other_spellings_read_the_same(tmp_path, saved):
         (CLEAN.replace("true", "maybe"), "line 11, parameters.normalize: 'maybe' is not true or false"),
         (CLEAN.replace("ties", "karcher"), "line 1, merge_method: The merge method 'karcher' is not supported"),
         (CLEAN.replace("bfloat16", "float64"), "line 12, dtype: 'float64' is not supported"),
-        (CLEAN.replace("merge_method: ties\n", ""), "merge_method: this is missing"),
+        (CLEAN.replace("merge_method: ties\n", ""), "merge_method: is missing"),
         (CLEAN.replace("base_model: base\n", ""), "ties needs a base"),
         (CLEAN.replace("{weight: 0.5}", "{weight: [{filter: mlp, value: 1}]}"), "needs a 'weight' of b"),
         (CLEAN.replace("model: a", "model: {model: a, override_architecture: X}"), "override_architecture"),

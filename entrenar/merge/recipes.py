@@ -17,7 +17,7 @@ import yaml
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from ..base.errors import InputError, brief, suggest
-from ..base.files import PathLike, read_text
+from ..base.files import PathLike, complaint, read_text
 from ..base.yaml_text import LARGEST_FILE, Document, Key
 from .methods import METHODS, PARAMETERS, method_named
 
@@ -268,20 +268,11 @@ _ONE_AT_A_TIME = (
 
 def _fault(error: pydantic.ValidationError, place: Callable[[Key], str]) -> InputError:
     fault = error.errors()[0]
-    key = tuple(fault["loc"])
-    if fault["type"] == "value_error":
-        message, *deeper = fault["ctx"]["error"].args
-        key = (*key, *deeper)
-    elif fault["type"] == "missing":
-        message = "this is missing. Add it"
-    elif fault["type"] == "model_type":
-        message = (
-            f"{brief(fault['input'])} should be keys and values, such as 'model: NAME'. Check the indentation"
-        )
-    else:
-        message = f"{brief(fault['input'])} will not do. {fault['msg']}"
+    deeper = fault["ctx"]["error"].args[1:] if fault["type"] == "value_error" else ()
+    key = (*fault["loc"], *deeper)
+    message = complaint(fault, "should be keys and values, such as 'model: NAME'. Check the indentation")
     where = ", ".join(filter(None, [place(key), ".".join(str(part)[:60] for part in key)]))
-    return InputError(f"{where}: {message}{'' if message.endswith(('.', '?')) else '.'}")
+    return InputError(f"{where}: {message}")
 
 # %% ../../nbs/12_merge/03_recipes.ipynb #d59c88b7
 def read_recipe(source: PathLike | Mapping[str, Any]) -> Recipe:
