@@ -450,6 +450,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                       'entrenar.base.errors.unheard': ('00_base/errors.html#unheard', 'entrenar/base/errors.py')},
             'entrenar.base.files': { 'entrenar.base.files._hidden': ('00_base/files.html#_hidden', 'entrenar/base/files.py'),
                                      'entrenar.base.files.atomic': ('00_base/files.html#atomic', 'entrenar/base/files.py'),
+                                     'entrenar.base.files.complaint': ('00_base/files.html#complaint', 'entrenar/base/files.py'),
                                      'entrenar.base.files.flush': ('00_base/files.html#flush', 'entrenar/base/files.py'),
                                      'entrenar.base.files.parse_settings': ('00_base/files.html#parse_settings', 'entrenar/base/files.py'),
                                      'entrenar.base.files.put_in_place': ('00_base/files.html#put_in_place', 'entrenar/base/files.py'),
