@@ -66,7 +66,7 @@ notebooks: sync ## Rerun the notebooks, or those in NB=path, and store their out
 	$(BIN)/nbdev-clean
 	@$(BIN)/python tools/text_copies.py out
 
-guides: sync .tools/ollama ## The same for the guides, one at a time: they download models and train
+guides: sync .tools/ollama .tools/llama ## The same for the guides, one at a time: they download models and train
 	PATH="$$PATH:$(CURDIR)/.tools/ollama/bin" TERM=dumb $(BIN)/nbdev-test $(or $(NB),nbs/guides) --save --n-workers 0
 	$(BIN)/nbdev-clean
 	@$(BIN)/python tools/text_copies.py out
