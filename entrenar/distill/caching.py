@@ -23,7 +23,7 @@ from ..base.waiting import counted
 from ..data.batches import Dataset, digest
 from ..data.loader import Loader
 from .loss import TeacherLogProbs
-from .teachers import Opinions, Teacher, real_width
+from .teachers import ChunkLogProbs, Teacher, real_width
 from ..formats.safetensors import Safetensors, save_safetensors, values_of
 from ..kernels import Array, Stored
 from ..models import CausalLM
@@ -44,7 +44,7 @@ def identity(model: Any) -> str:
         stored.release_pages()
     return summary.hexdigest()[:16]
 
-
+# %% ../../nbs/13_distill/02_caching.ipynb #e5986b91
 def _likeliest(log_q: Array, k: int) -> tuple[Array, Array]:
     ids = np.argpartition(log_q, log_q.shape[1] - k, axis=1)[:, -k:].astype(np.int32)
     return kernels.to_host(np.take_along_axis(log_q, ids, 1)), kernels.to_host(ids)
@@ -91,7 +91,7 @@ class CachedTeacher:
                 f"The teacher was cached at temperature {self.temperature}, not {temperature}. Use the same."
             )
 
-    def consider(self, batch: Any, states: list[Tensor] | None = None) -> Opinions:
+    def consider(self, batch: Any, states: list[Tensor] | None = None) -> ChunkLogProbs:
         if states is not None or not np.isin(batch.rows, self.rows).all():
             raise InputError(
                 "A cached teacher has no hidden states, and knows only the rows that it was given."
@@ -110,7 +110,7 @@ class CachedTeacher:
             )
         return lambda chunk: TeacherLogProbs(log_q[chunk], ids[chunk])
 
-
+# %% ../../nbs/13_distill/02_caching.ipynb #23bea8f7
 def cached(
     teacher: Any, student: Any, dataset: Dataset, top_k: int, temperature: float = 2.0, *,
     rows: Array | None = None, folder: PathLike | None = None,

@@ -109,7 +109,7 @@ class LivePlot(Callback):
                 self._handle.update(Image(image.getvalue()))
             self._next = time.monotonic() + 20 * (time.monotonic() - began)
 
-
+# %% ../../nbs/17_training/05_progress.ipynb #2c9b719b
 class TensorBoard(Callback):
     "Write every logged number to an event file in `folder`, replacing any event files there."
 
