@@ -1,7 +1,9 @@
 """A user's objective, from public names, gets all that the built-in ones do."""
 
 import functools
+import inspect
 import itertools
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,7 +12,7 @@ import entrenar as en
 from entrenar import nn, optim
 from entrenar.data import ArrayDataset, DataLoader, Loader, TokenDataset
 from entrenar.training import Checkpoints, EarlyStopping, Objective, Trainer, Validation
-from support import WORDS, chats, disturb, tiny_model
+from support import WORDS, chats, disturb, tiny_model, write_rows
 
 F = nn.functional
 PAIRS = [
@@ -169,3 +171,18 @@ def test_a_layer_recomputed_inside_a_disabled_block_still_has_its_adapter():
     with en.lora.disabled(model):
         total.backward()
     assert [p.grad.tolist() for p in trained] == expected
+
+
+def test_two_ranks_are_one_process(job):
+    Path("mine.py").write_text(
+        f"import entrenar as en\nfrom entrenar.training import Objective\nF = en.nn.functional\n{inspect.getsource(DPO)}"
+    )
+    write_rows("train.jsonl", PAIRS[:8])
+    write_rows("val.jsonl", PAIRS[8:])
+    shared = ["output.dir=two", "data.loader.batch_size=2", "training.distributed.world_size=2"]
+    one, two = en.train(job, objective=DPO()), en.train(job, shared, objective="mine.py:DPO")
+    for name in "loss", "grad_norm", "reward_margin", "mean", "val_loss", "val_reward_margin":
+        np.testing.assert_allclose(two.history[name], one.history[name], rtol=1e-3, atol=1e-5)
+    assert one.validations[-1]["val_reward_margin"] != 0
+    with pytest.raises(en.InputError, match="defines no 'Other'"):
+        en.train(job, objective="mine.py:Other", force=True)
