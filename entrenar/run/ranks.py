@@ -142,7 +142,7 @@ def _follow(m: Manifest, objective: Objective | None) -> None:
             del trainer
 
 # %% ../../nbs/19_run/14_ranks.ipynb #6b4f573a
-def _start_ranks(size: int, manifest: Source, overrides: Sequence[str], **flags: bool) -> None:
+def _start_ranks(size: int, manifest: Source, overrides: Sequence[str], **flags: Any) -> None:
     if isinstance(manifest, PathLike):
         given: Any = os.fspath(manifest)
     else:
@@ -158,16 +158,21 @@ def leads(m: Manifest) -> bool:
 
 
 def leave_to_the_leader(
-    m: Manifest, manifest: Source, overrides: Sequence[str], objects: Mapping[str, Any], **flags: bool
+    m: Manifest,
+    manifest: Source,
+    overrides: Sequence[str],
+    objective: Objective | None,
+    arguments: Mapping[str, Any],
 ) -> Run:
-    "Follow rank 0, or start the ranks if there are none yet. `objects` are the arguments that cannot be sent to them."
+    "Follow rank 0, or start the ranks if there are none yet, and send them `train`'s other `arguments`."
     if launched()[1] > 1:
-        _follow(m, objects["objective"])
+        _follow(m, objective)
         return Run(folder_of(m), _checked=False)  # this machine may not have the folder
-    for name in filter(objects.get, objects):
-        raise InputError(
-            f"{name} cannot be sent to the ranks that training.distributed starts. "
-            f"Run this script with `mpiexec -n {_size(m)}`, and rank 0 will call its callbacks."
-        )
-    _start_ranks(_size(m), manifest, overrides, **flags)
+    unsent = "cannot be sent to the ranks that training.distributed starts."
+    by_hand = f"this script with `mpiexec -n {_size(m)}`"
+    if arguments["callbacks"]:
+        raise InputError(f"callbacks {unsent} Run {by_hand}, and rank 0 will call them.")
+    if isinstance(arguments["objective"], Objective):
+        raise InputError(f"objective {unsent} Name it as 'FILE.py:NAME', or run {by_hand}.")
+    _start_ranks(_size(m), manifest, overrides, **arguments)
     return Run(folder_of(m))

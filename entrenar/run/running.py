@@ -8,7 +8,7 @@ __all__ = ['train']
 # %% ../../nbs/19_run/18_running.ipynb #3277be40
 from collections.abc import Iterable, Sequence
 
-from ..evaluation.objective import Objective
+from ..evaluation.objective import Objective, objective_named
 from ..monitor.run import Run
 from .accounting import budgets_of, enforce
 from .claiming import begin, claimed
@@ -27,16 +27,17 @@ def train(
     resume: bool = False,
     force: bool = False,
     callbacks: Iterable[Callback] = (),
-    objective: Objective | None = None,
+    objective: Objective | str | None = None,
 ) -> Run:
     "Run a manifest, given as a YAML file or a dictionary. Each of `overrides` is a `KEY=VALUE`, as for `--set`."
     m = with_world_size(resolve(manifest, overrides))
     budgets = budgets_of(m)
+    named = objective_named(objective)
     if not leads(m):
-        objects = {"callbacks": list(callbacks), "objective": objective}
-        return leave_to_the_leader(m, manifest, overrides, objects, resume=resume, force=force)
+        arguments = {"resume": resume, "force": force, "callbacks": list(callbacks), "objective": objective}
+        return leave_to_the_leader(m, manifest, overrides, named, arguments)
     with leading(m) as world, claimed(m, manifest, resume, force) as claim:
-        job = open_leaders_job(m, claim.earlier, world, objective)
+        job = open_leaders_job(m, claim.earlier, world, named)
         trainer = build_trainer(job, job.rows)
         if log := begin(claim, job, trainer):
             with recording(job, trainer, log):

@@ -136,7 +136,8 @@ class TextTask(Task):
             objective,
         )
         self.tokenizer = _with_template(tokenizer, m.data, started)
-        self.dataset = TokenDataset(None, self.tokenizer, vocab_size=vocab_size, **_fields(self.m.data))
+        make = objective.dataset if objective else TokenDataset
+        self.dataset = make(None, self.tokenizer, vocab_size=vocab_size, **_fields(self.m.data))
 
     def read(self, rows: Rows, label_by: str | None) -> tuple[Array, str]:
         return self.dataset.extend(rows, label_by), self.dataset.fingerprint()
