@@ -433,6 +433,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                     'entrenar/base/encodings.py'),
                                          'entrenar.base.encodings._detected': ( '00_base/encodings.html#_detected',
                                                                                 'entrenar/base/encodings.py'),
+                                         'entrenar.base.encodings._sample': ( '00_base/encodings.html#_sample',
+                                                                              'entrenar/base/encodings.py'),
                                          'entrenar.base.encodings.codec_named': ( '00_base/encodings.html#codec_named',
                                                                                   'entrenar/base/encodings.py'),
                                          'entrenar.base.encodings.open_text': ( '00_base/encodings.html#open_text',

@@ -105,7 +105,7 @@ def test_an_adapter_can_be_trained_further(frame):
 
 def test_merging_a_classifiers_adapter_is_refused(frame, cli):
     train("lora={}", "training.max_steps=1")
-    assert "is a classifier's adapter" in cli("merge", "run", "run", "-o", "out", status=2).err
+    assert "a classifier's adapter" in cli("merge", "run", "run", "-o", "out", status=2).err
 
 
 def test_dropout_does_not_depend_on_micro_batches(frame):

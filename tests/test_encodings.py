@@ -52,9 +52,9 @@ def test_a_damaged_byte_never_passes_in_silence(line, tmp_path, capsys):
         read(tmp_path, b"\n".join(lines), "utf-8")
 
 
-def test_a_code_page_that_shows_too_late_is_an_error_with_its_mend(tmp_path):
-    with pytest.raises(InputError, match=r"line 3000001: .*data\.encoding"):
-        read(tmp_path, b"nothing\n" * 3_000_000 + b"caf\xe9 noir")
+def test_a_code_page_that_shows_only_after_many_megabytes(tmp_path):
+    text = "nothing\n" * 3_000_000 + "The café was closed."
+    assert read(tmp_path, text.encode("cp1252")) == text
 
 
 def test_a_named_encoding_is_obeyed(tmp_path):

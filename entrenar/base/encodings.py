@@ -28,6 +28,13 @@ _HEAD = 20_000_000
 _MEND = "Save the file as UTF-8 or, for data, name its encoding in data.encoding or --encoding."
 
 
+def _sample(file: IO[bytes]) -> bytes:
+    block = file.read(_HEAD)
+    while block.isascii() and b"\0" not in block and (more := file.read(_HEAD)):
+        block = more
+    return block
+
+
 def _detected(head: bytes, path: Path, code_page: str | None) -> str:
     found = chardet.detect(head, max_bytes=_HEAD, include_encodings=_COMMON, compat_names=False)["encoding"]
     if not found or found.startswith(("ascii", "utf-8")):
@@ -58,7 +65,7 @@ def open_text(
     "Open a text file in whichever encoding and line ending it was saved. One that is not Unicode is in `code_page`, if that is known."
     try:
         with opener(path) as raw:
-            encoding = codec_named(encoding) if encoding else _detected(raw.read(_HEAD), path, code_page)
+            encoding = codec_named(encoding) if encoding else _detected(_sample(raw), path, code_page)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. Check the path.") from None
     codec = "utf-8-sig" if encoding == "utf-8" else encoding
