@@ -151,9 +151,9 @@ def test_an_adapter_beside_a_config_alone_or_its_merged_copy_goes_on_the_base_it
 def test_an_adapter_beside_its_base_trains_further(tuned, tiny, job, cli):
     shutil.copytree(tiny, "lora", dirs_exist_ok=True)
     start = "train", job, "--set", "model.source=lora", "--set", "optimizer.lr=1e-12"
-    assert "goes in both keys" in cli(*start, status=2).err
-    cli(*start, "--set", "lora.init_from=lora")
-    assert_close(en.load_model("run")(IDS), tuned(IDS))
+    for more in [], ["--set", "lora.init_from=lora", "--force"]:
+        cli(*start, *more)
+        assert_close(en.load_model("run")(IDS), tuned(IDS))
 
 
 @pytest.fixture
