@@ -17,6 +17,8 @@ from entrenar.data import ArrayDataset, Loader, TokenDataset
 from entrenar.kernels import devices, opening
 from entrenar.kernels.cuda import arrays, compiler, products, rowwise
 from entrenar.models.loading import ARCHITECTURES
+from entrenar.run.job import open_job
+from entrenar.run.resolving import resolve
 from entrenar.training import Trainer
 from families import DECODERS
 from operations import CASES, draw_inputs
@@ -266,7 +268,7 @@ def test_asking_for_a_gpu_where_there_is_none(job, tiny, cli, monkeypatch):
 def test_what_needs_the_cpu_is_refused_by_name_and_keeps_auto_there(setting, job, gpu):
     with pytest.raises(InputError, match=f"{setting.partition('=')[0]}: works only on the CPU"):
         en.train(job, [setting, "model.device=cuda"])
-    assert en.manifest.job.Job(en.manifest.job.settle(job, [setting])).device == "cpu"
+    assert open_job(resolve(job, [setting])).device == "cpu"
 
 
 def test_auto_picks_a_gpu_that_passes_the_self_check_which_runs_a_steps_kernels(request, tiny):
