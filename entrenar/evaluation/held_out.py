@@ -90,7 +90,7 @@ def tally(model: Any, objective: Objective, batches: Iterable[Batch], keep_outpu
 # %% ../../nbs/10_evaluation/02_held_out.ipynb #418348ca
 def evaluate(
     model: nn.Module, data: Dataset | Loader, metrics: Sequence[Metric] = (), *, loss: Loss | None = None,
-    objective: Objective | None = None,
+    objective: Objective | nn.Module | None = None,
 ) -> dict[str, float]:  # fmt: skip
     "The mean `loss`, its count as `target_tokens`, whatever the objective logs, and each of `metrics`."
     functions, objective = named_metrics(metrics), held_out_objective(model, objective, loss)
