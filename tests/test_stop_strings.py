@@ -1,5 +1,7 @@
 """An answer ends before a stop string, however tokens cut it."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -45,3 +47,11 @@ def test_a_model_stops_and_is_left_as_it_was():
 def test_what_is_no_stop_string_is_refused_at_once(stop):
     with pytest.raises(en.InputError, match="stop string must be text"):
         tiny_model().stream("Hello", stop=stop)
+
+
+def test_the_command_takes_several(tiny, cli):
+    command = "generate", tiny, "Hello", "--max-tokens", "30", "--temperature", "1", "--seed", "0"
+    whole = cli(*command).out
+    stop = re.findall("[a-z]{2}", whole)[-1]
+    assert cli(*command, "--stop", "never said", "--stop", stop).out == whole[: whole.index(stop)] + "\n"
+    assert "at least one character" in cli(*command, "--stop", "", status=2).err

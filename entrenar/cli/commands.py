@@ -223,6 +223,9 @@ def generate(
         float, typer.Option(help="Sample from the likeliest tokens that make up this share.")
     ] = 1.0,
     seed: Annotated[int | None, typer.Option(min=0, help="Make sampling repeat.")] = None,
+    stop: Annotated[
+        list[str] | None, typer.Option(help="End the answer before this text. Give it once for each.")
+    ] = None,
     device: Device = "auto",
 ) -> None:
     """Stream an answer, through the model's chat template if it has one.
@@ -239,7 +242,9 @@ def generate(
         if system is None
         else [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
     )
-    for piece in loaded.to(device).stream(chat, max_tokens, temperature=temperature, top_p=top_p, seed=seed):
+    for piece in loaded.to(device).stream(
+        chat, max_tokens, temperature=temperature, top_p=top_p, seed=seed, stop=stop
+    ):
         print(printable(piece), end="", flush=True)
     print()
 

@@ -83,7 +83,7 @@ def log_probabilities(model: Any, batch: TokenBatch, wait: Wait) -> Array:
         logits -= logits.max(1, keepdims=True)
         return logits - np.log(np.exp(logits).sum(1, keepdims=True))
 
-
+# %% ../../nbs/11_export/04_checking.ipynb #70b8e0bb
 def _as_merged(conversion: Conversion, reloaded: Any, batch: TokenBatch, wait: Wait) -> Array:
     def forward(name: str, bias: Parameter | None, x: Tensor) -> Tensor:
         weight = merged(conversion.sources[name])
@@ -141,7 +141,7 @@ def _check_tokenizer(ours: Tokenizer, theirs: Tokenizer | None) -> None:
         ):
             say(f"Warning: llama.cpp will give other ids than training did for text {where}.")
 
-
+# %% ../../nbs/11_export/04_checking.ipynb #cb910812
 def check_bytes(conversion: Conversion, reloaded: nn.Module) -> None:
     "Make sure that each matrix came back from the file as it was encoded."
     for name, source in plain_tensors(reloaded).items():
@@ -150,7 +150,7 @@ def check_bytes(conversion: Conversion, reloaded: nn.Module) -> None:
             raise _broke("quantized", f"{name} is not what was written")
         tensor.release_pages()
 
-
+# %% ../../nbs/11_export/04_checking.ipynb #2e1f7db1
 def check_stages(conversion: Conversion, reloaded: Any, batch: TokenBatch) -> dict[str, dict[str, float]]:
     "Each stage's scores. Raises a `RunError` that names the first stage that broke."
     model: Any = conversion.model

@@ -55,7 +55,7 @@ def _checked(
         rows if batch else None, conversion.tuning_kept,
     )  # fmt: skip
 
-
+# %% ../../nbs/11_export/06_exporting.ipynb #3d374343
 def export_folder(
     conversion: Conversion,
     formats: dict[str, str],
@@ -100,7 +100,7 @@ def export_model(
     beside = {Path(path).with_suffix(".Modelfile"): text}
     return _checked(conversion, path, name, data, write, load_gguf, force, beside)
 
-
+# %% ../../nbs/11_export/06_exporting.ipynb #76750916
 def export_adapter(
     model: Any,
     path: PathLike,

@@ -45,10 +45,10 @@ def folder_formats(conversion: Conversion, type: str | None) -> dict[str, str]:
 def write_folder(conversion: Conversion, formats: dict[str, str], folder: Path) -> None:
     "Write the weights in these formats, with the config and the tokenizer."
     model: Any = conversion.model
-    config, promises = packed(
+    config, tensors = packed(
         model.config, {name: conversion.lazy_tensor(name, formats[name]) for name in formats}
     )
-    write_weights(folder, model.to_file(promises) if isinstance(model, Network) else promises)
+    write_weights(folder, model.to_file(tensors) if isinstance(model, Network) else tensors)
     if isinstance(model, CausalLM):
         config["tie_word_embeddings"] = "lm_head.weight" not in formats
     if isinstance(model, CausalLM | Encoder):

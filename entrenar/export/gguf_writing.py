@@ -78,7 +78,7 @@ def _note_plain_text(tokenizer: Tokenizer) -> None:
             f"Begin a plain prompt with {brief(start)}."
         )
 
-
+# %% ../../nbs/11_export/02_gguf.ipynb #57816e08
 def write_gguf(conversion: Conversion, type: str, path: Path, title: str) -> None:
     "Write a model with its adapter folded in."
     model: Any = conversion.model

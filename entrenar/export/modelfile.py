@@ -142,7 +142,7 @@ def _template(tokenizer: Tokenizer) -> str | None:
         )
     return go_template(_as_tokenized(outline, tokenizer))
 
-
+# %% ../../nbs/11_export/03_modelfile.ipynb #995552b6
 def modelfile(tokenizer: Tokenizer, file_name: str) -> str:
     "The Modelfile for a GGUF file in the same folder."
     if not file_name.isprintable() or '"' in file_name:

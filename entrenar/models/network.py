@@ -110,5 +110,5 @@ class Network(nn.Module):
         return tensors
 
     def to_file(self, tensors: dict[str, Any]) -> dict[str, Any]:
-        "The opposite, for tensors that are promised."
+        "The opposite, for lazy tensors."
         return tensors
