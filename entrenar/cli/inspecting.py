@@ -31,7 +31,7 @@ from ..formats.packed import plain_config, unpacked
 from ..formats.safetensors import Safetensors, lazy_tensor
 from ..formats.weights import read_weights
 from ..kernels import Stored
-from ..kernels.stored import packing_of
+from ..kernels.stored import number_format_of
 from ..lora import peft
 from ..models.gguf_mapping import config_in
 from ..models.loading import architecture_of
@@ -49,7 +49,7 @@ def _tensors(tensors: Mapping[str, Any]) -> dict[str, str]:
         "parameters": f"{count:,}",
         "tensors": ", ".join(f"{count} in {format}" for format, count in formats.items()),
         "size": f"{size / 1e6:,.1f} MB",
-    } | ({"bits per weight": f"{8 * size / count:.2f}"} if any(map(packing_of, formats)) else {})
+    } | ({"bits per weight": f"{8 * size / count:.2f}"} if any(map(number_format_of, formats)) else {})
 
 
 def _tokenizer(tokenizer: Tokenizer) -> dict[str, str]:

@@ -17,7 +17,7 @@ from ..base.errors import InputError, brief
 from ..base.files import parse_settings
 from .safetensors import LazyTensor
 from ..kernels import Array, Stored
-from ..kernels.stored import layout, packing_of
+from ..kernels.stored import layout, number_format_of
 
 # %% ../../nbs/06_formats/04_packed.ipynb #5da8c1e4
 KEY = "quantization_config"
@@ -40,7 +40,7 @@ def packed(
 ) -> tuple[dict[str, Any], dict[str, LazyTensor]]:
     "A config and tensors as they are saved."
     chosen: dict[str, Any] = {
-        name: (t.format, *t.shape) for name, t in tensors.items() if packing_of(t.format)
+        name: (t.format, *t.shape) for name, t in tensors.items() if number_format_of(t.format)
     }
     listing = {KEY: _Listing(format_version=1, tensors=chosen).model_dump()} if chosen else {}
     return {**config, **listing}, {name: _as_bytes(t) if name in chosen else t for name, t in tensors.items()}
@@ -62,7 +62,7 @@ def unpacked(
     for name, (format, *shape) in parse_settings(_Listing, config[KEY], f"{place}, {KEY}").tensors.items():
         try:
             data = tensors[name]
-            if not packing_of(format) or not isinstance(data, np.ndarray) or data.dtype != np.uint8:
+            if not number_format_of(format) or not isinstance(data, np.ndarray) or data.dtype != np.uint8:
                 raise ValueError(name)
             found[name] = Stored.from_bytes(data, format, tuple(shape))
         except (KeyError, ValueError):

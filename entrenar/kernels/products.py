@@ -32,7 +32,7 @@ from entrenar.kernels.compiler import (
 )
 from .integers import Instruction, Pieces
 from .replay import record_call
-from .stored import ROWS, Stored, decode, packing_of
+from .stored import ROWS, Stored, decode, number_format_of
 from .threads import SCRATCH, Scratch, carve, get_num_threads, parallel, past
 from .vectors import load, splat, total, transpose
 
@@ -219,7 +219,7 @@ def _without_blocks(a: Array, b: Array | Stored, transposed: bool, m: int, k: in
         return out
     if m == 1 and transposed and 0 < k <= SCRATCH:
         b, out = Stored.of(b), np.empty((1, n), np.float32)
-        dot = getattr(packing_of(b.format), "dot", _dot)
+        dot = getattr(number_format_of(b.format), "dot", _dot)
         dot(-(-n // ROWS), np.ascontiguousarray(a), b.data, b.code, out, grain=1 + 4096 // k)
         return out
     return None if m * k * n else np.zeros((m, n), np.float32)

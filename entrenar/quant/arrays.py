@@ -19,7 +19,7 @@ from ..base.types import BLOCK_TYPES, FLOAT_TYPES, OWN_TYPES, unwritten_type
 from ..kernels import BYTES_PER_VALUE, Array, Stored, encode
 from ..kernels.affine import Affine
 from ..kernels.blocks import Blocks, distance
-from ..kernels.stored import layout, packing_of
+from ..kernels.stored import layout, number_format_of
 from .ranges import METHODS, PERCENTILE, Rounding
 
 # %% ../../nbs/05_quant/01_arrays.ipynb #0608d69d
@@ -27,7 +27,7 @@ def format_named(type: str) -> str:
     "The format that a type stands for."
     name = type.lower()
     format = FLOAT_TYPES.get(name, name + "_g32" * bool(re.fullmatch("u?int[248]", name)))
-    if format not in BYTES_PER_VALUE and (not packing_of(format) or format.endswith("_scaled")):
+    if format not in BYTES_PER_VALUE and (not number_format_of(format) or format.endswith("_scaled")):
         known = [*FLOAT_TYPES, *BLOCK_TYPES, *OWN_TYPES]
         raise InputError(unwritten_type(name) or f"There is no type {brief(type)}. {suggest(name, known)}")
     return format
@@ -35,7 +35,7 @@ def format_named(type: str) -> str:
 # %% ../../nbs/05_quant/01_arrays.ipynb #0a785baa
 def fitting(format: str, width: int) -> str:
     "`format`, or its fallback for rows of this width."
-    number_format = packing_of(format)
+    number_format = number_format_of(format)
     if not isinstance(number_format, Blocks) or width % number_format.values == 0:
         return format
     return fitting(BLOCK_TYPES[format].fallback if format in BLOCK_TYPES else "float16", width)
@@ -80,7 +80,7 @@ class Quantized:
 
     def __init__(self, stored: Stored) -> None:
         self._stored, self.type, self.shape = stored, stored.format, stored.shape
-        by_rows = isinstance(packing_of(stored.format), Blocks | None)
+        by_rows = isinstance(number_format_of(stored.format), Blocks | None)
         self.data = stored.data.reshape(*stored.shape[:-1], -1) if by_rows else stored.data[0]
 
     @property
@@ -99,7 +99,7 @@ class Quantized:
 def _rounding(format: str, method: str | None, percentile: float | None) -> Rounding | None:
     if method is None and percentile is None:
         return None
-    if not isinstance(packing_of(format), Affine):
+    if not isinstance(number_format_of(format), Affine):
         raise InputError(f"{format} chooses its own ranges. Give a method only for an int or uint type.")
     if method not in (None, *METHODS[:3]):
         raise InputError(

@@ -15,7 +15,7 @@ from ..autograd import Parameter, Tensor, record
 from ..base.errors import InputError, brief, say
 from ..base.waiting import counted
 from ..kernels import Stored, encode, to_device
-from ..kernels.stored import packing_of
+from ..kernels.stored import number_format_of
 from .arrays import fitting, format_named, quantize, refusing_overflow
 
 # %% ../../nbs/05_quant/02_layers.ipynb #ac6f5ea7
@@ -55,7 +55,7 @@ def quantize_model(model: Model, type: str = "nf4", exclude: Sequence[str] = ())
     for path, layer in counted(inner_layers(model).items(), "Quantizing layers"):
         source = Stored.of(layer.weight.storage)
         device = layer.device
-        if not packing_of(source.format) and not any(f".{name}." in f".{path}." for name in exclude):
+        if not number_format_of(source.format) and not any(f".{name}." in f".{path}." for name in exclude):
             with refusing_overflow(f"{path}.weight", format):
                 layer.weight = Parameter(
                     encode(source, fitting(format, layer.in_features)), requires_grad=False

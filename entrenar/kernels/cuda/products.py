@@ -18,13 +18,13 @@ from .arrays import empty, floats, gemm, rows, to_gpu, zeros_like
 from .blocks import LEVELS, decoder_for
 from .halves import KINDS, converted, held_as
 from ..precisions import precision
-from ..stored import Stored, as_matrix, packing_of
+from ..stored import Stored, as_matrix, number_format_of
 
 # %% ../../../nbs/01_kernels_cuda/04_products.ipynb #4f7601f5
 @functools.lru_cache(maxsize=1024)
 def tables(format: str, shape: tuple[int, int]) -> tuple[Array, Array]:
     "A decoder's `numbers` and `levels`."
-    number_format: Any = packing_of(format)
+    number_format: Any = number_format_of(format)
     return to_gpu([*number_format.settings(*shape), 0], np.int64), to_gpu(LEVELS)
 
 
