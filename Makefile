@@ -34,8 +34,8 @@ test-hosts: .venv/.with-dev ## Train across two hosts made of network namespaces
 
 test-gpu: .venv/.with-dev .venv/.with-cuda ## Run the CUDA tests on this machine's GPU, and then training tests with it as their device
 	$(BIN)/python -c "import entrenar; entrenar.Tensor(0).to('cuda')"
-	HF_HUB_OFFLINE=1 $(BIN)/pytest -q --gpu tests/test_cuda_*.py tests/test_autograd.py
-	HF_HUB_OFFLINE=1 $(BIN)/pytest -q --gpu --device cuda tests/test_every_family.py tests/test_tables.py
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q --gpu tests/01_kernels_cuda tests/02_gradients/test_autograd.py
+	HF_HUB_OFFLINE=1 $(BIN)/pytest -q --gpu --device cuda tests/09_models/test_every_family.py tests/19_run/test_tables.py
 
 bench-gpu: .venv/.with-cuda .venv-peers/.with-peers ## Time a LoRA step on this machine's GPU beside PyTorch + PEFT, against settings.ini
 	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/gpu.py $(PEERS)/python
@@ -47,7 +47,7 @@ bench: .venv-peers/.with-bench .tools/llama ## Time us beside the peers, and fai
 	test -z "$$missed" || { echo "Missed a target, or failed:$$missed"; exit 1; }
 
 golden: .venv/.with-dev ## Record the tests' reference run as the golden one, after a change that is meant
-	RECORD_GOLDEN=1 $(BIN)/pytest -q tests/test_budgets.py -k reference_run
+	RECORD_GOLDEN=1 $(BIN)/pytest -q tests/15_efficiency/test_budgets.py -k reference_run
 
 lab: .venv/.with-dev .venv/.with-lab ## Open the notebooks in Jupyter
 	$(BIN)/jupyter lab nbs

@@ -13,7 +13,7 @@ from merging import make_family
 from support import chats, tiny_model, write_rows
 
 os.environ["MPLBACKEND"] = "agg"
-collect_ignore_glob = ["test_cuda_*"] * (sys.platform == "darwin")  # CuPy has no wheels for macOS
+collect_ignore_glob = ["01_kernels_cuda"] * (sys.platform == "darwin")  # CuPy has no wheels for macOS
 # A mutant needs only to fail: `make mutants` does not wait for the smallest example.
 phases = (
     [hypothesis.Phase.explicit, hypothesis.Phase.generate]

@@ -1,4 +1,4 @@
-"""What tests/test_distributed.py runs inside its ranks. A launch costs seconds, so each function holds many cases."""
+"""What tests/16_distributed/test_distributed.py runs inside its ranks. A launch costs seconds, so each function holds many cases."""
 
 import json
 import os

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pandas
 import yaml
-from test_rows import CALLING
 
 import entrenar as en
+from chat_rows import CALLING
 from entrenar.data.compressed import zstd
 from entrenar.formats.safetensors import lazy_tensor
 from entrenar.formats.weights import read_weights, write_weights
@@ -133,7 +133,10 @@ def _data():
         {"conversations": [{"from": "human", "value": "red"}, {"from": "gpt", "value": [{"type": "text", "text": "cat"}]}]},
     ])  # fmt: skip
     call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"x": "red"}'}}
-    tool = {"type": "function", "function": {"name": "f", "parameters": {"type": "object", "properties": {"x": {"type": "string"}}}}}
+    tool = {
+        "type": "function",
+        "function": {"name": "f", "parameters": {"type": "object", "properties": {"x": {"type": "string"}}}},
+    }
     calls = [
         {"tools": [tool], "system": "red", "chat_template_kwargs": {"enable_thinking": True}, "messages": [
             {"role": "user", "content": [{"type": "text", "text": "red", "train": False}], "name": "cat"},

@@ -109,10 +109,14 @@ def mutants_of(module: str, source: str, seed: int) -> Iterator[Mutant]:
             yield Mutant(name, module, line, *random.Random(name).choice(choices))
 
 
+def path_of(name: str) -> str:
+    return next(ROOT.glob(f"tests/**/test_{name}.py")).relative_to(ROOT).as_posix()
+
+
 def tests_of(module: str) -> tuple[tuple[str, ...], str]:
     files, pattern = next(value for key, value in TESTS.items() if fnmatch(module, key))
     chapter = f"tests/test_chapters.py::test_examples[{module.replace('/', '.')}]"
-    return (chapter, *(f"tests/test_{name}.py" for name in files.split())), f"test_chapters|{pattern}"
+    return (chapter, *(path_of(name) for name in files.split())), f"test_chapters|{pattern}"
 
 
 def is_for(module: str, test: str) -> bool:

@@ -27,9 +27,9 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.yaml_constructors = dict.fromkeys(_SCALARS, _Loader.construct_scalar)
-_Loader.add_constructor(f"{_TAG}null", lambda _, node: None if node.value else "")
-_Loader.add_constructor(f"{_TAG}seq", _Loader.construct_yaml_seq)
-_Loader.add_constructor(f"{_TAG}map", _Loader.construct_yaml_map)
+_Loader.add_constructor(f"{_TAG}null", lambda _, node: None if node.value else "")  # type: ignore[type-var]
+_Loader.add_constructor(f"{_TAG}seq", _Loader.construct_yaml_seq)  # type: ignore[type-var]
+_Loader.add_constructor(f"{_TAG}map", _Loader.construct_yaml_map)  # type: ignore[type-var]
 
 # %% ../../nbs/00_base/05_yaml.ipynb #4140ee5c
 def _as_typed(text: str) -> str:

@@ -5,24 +5,13 @@ from pathlib import Path
 import numpy as np
 import pandas
 import pytest
-import tokenizers
 
 import entrenar as en
+from encoders import save_encoder
 from entrenar.data.batches import TokenBatch
 from entrenar.models.loading import ARCHITECTURES
 from families import ENCODERS
 from support import WORDS, tiny_tokenizer
-
-
-def save_encoder(kind, folder, **config):
-    en.manual_seed(0)
-    model = ARCHITECTURES[kind](ENCODERS[kind] | config)
-    model.tokenizer = tiny_tokenizer(None)
-    marks = [(name, model.tokenizer.backend.token_to_id(name)) for name in ("<|im_start|>", "<|im_end|>")]
-    model.tokenizer.backend.post_processor = tokenizers.processors.TemplateProcessing(
-        "<|im_start|> $A <|im_end|>", special_tokens=marks
-    )
-    en.export.save_model(model, folder)
 
 
 @pytest.fixture

@@ -137,5 +137,5 @@ codegen.JITCPUCodegen.magic_tuple = lambda self: (llvmlite.binding.get_process_t
 )
 def test_kernels_are_right_at_other_vector_widths(width, setup, env, tmp_path):
     """LLVM splits a vector that is wider than the CPU's, so AVX-512's tiles can run on any machine."""
-    files = [ROOT / "tests/test_autograd.py", ROOT / "tests/test_kernels.py"]
+    files = [ROOT / "tests/02_gradients/test_autograd.py", ROOT / "tests/01_kernels/test_kernels.py"]
     assert " passed" in python(setup + OTHER_WIDTH, width, *files, NUMBA_CACHE_DIR=tmp_path, **env).stdout

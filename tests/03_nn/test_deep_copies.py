@@ -1,4 +1,4 @@
-"""`copy.deepcopy` of each kind of model. tests/test_every_family.py has the language families."""
+"""`copy.deepcopy` of each kind of model. tests/09_models/test_every_family.py has the language families."""
 
 import copy
 

@@ -8,8 +8,8 @@ import numpy as np
 import pandas
 import pyarrow.parquet
 import pytest
-from test_rows import CALL, CALLING, TOOLS, shown, targets, turn
 
+from chat_rows import CALL, CALLING, TOOLS, shown, targets, turn
 from entrenar import InputError
 from entrenar.data import TokenDataset
 from entrenar.data.reading import read_rows
@@ -44,7 +44,10 @@ def test_nan_in_a_file(tmp_path):
 
 def test_chats_come_back_from_whatever_pandas_saves(tmp_path):
     other = {"name": "moon", "arguments": {"day": "Friday's"}}
-    rows = [CALLED | {"tools": TOOLS}, {"messages": [QUESTION, turn("assistant", "", tool_calls=[other])], "tools": TOOLS}]
+    rows = [
+        CALLED | {"tools": TOOLS},
+        {"messages": [QUESTION, turn("assistant", "", tool_calls=[other])], "tools": TOOLS},
+    ]
     frame = pandas.DataFrame(rows)
     frame.to_csv(tmp_path / "a.csv")
     frame.to_excel(tmp_path / "a.xlsx")
@@ -55,7 +58,9 @@ def test_chats_come_back_from_whatever_pandas_saves(tmp_path):
 
 def test_turns_as_python_and_numpy_print_them(capsys):
     prompt = np.array([turn("system", "Be brief."), QUESTION])
-    assert shown({"prompt": str(prompt), "completion": str([ANSWER])}) == shown({"prompt": prompt, "completion": [ANSWER]})
+    assert shown({"prompt": str(prompt), "completion": str([ANSWER])}) == shown(
+        {"prompt": prompt, "completion": [ANSWER]}
+    )
     assert "'role'" in shown({"prompt": str([QUESTION]), "completion": "Low."})[0]
     assert "spells out turns" in capsys.readouterr().err
 
@@ -72,11 +77,18 @@ def test_an_answer_that_is_a_price_or_a_date(value):
 
 @pytest.mark.parametrize("name", ["history", "system", "tools", "functions", "label", "chat_template_kwargs"])
 def test_a_named_column_means_nothing_else(name):
-    assert shown({name: "No", "b": "Low."}, input_column=name, output_column="b") == shown(PAIR | {"instruction": "No"})
-    assert shown({"a": "Tide?", name: "No"}, input_column="a", output_column=name) == shown(PAIR | {"output": "No"})
+    assert shown({name: "No", "b": "Low."}, input_column=name, output_column="b") == shown(
+        PAIR | {"instruction": "No"}
+    )
+    assert shown({"a": "Tide?", name: "No"}, input_column="a", output_column=name) == shown(
+        PAIR | {"output": "No"}
+    )
 
 
-@pytest.mark.parametrize("extra", [{"conversation": 7}, {"messages": "3"}, {"history": "None known"}, {"chat_template_kwargs": {1: 2}}])
+@pytest.mark.parametrize(
+    "extra",
+    [{"conversation": 7}, {"messages": "3"}, {"history": "None known"}, {"chat_template_kwargs": {1: 2}}],
+)
 def test_a_known_name_with_other_contents_is_unused(extra, capsys):
     assert shown(PAIR | extra) == shown(PAIR)
     assert f"'{next(iter(extra))}" in capsys.readouterr().err

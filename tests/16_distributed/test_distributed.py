@@ -9,16 +9,16 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from test_classifying import save_encoder
-from test_resume import BUSY, flags, outcome, stopped
 
 import entrenar as en
+from encoders import save_encoder
 from entrenar.base.traces import merged, read_traces
 from entrenar.distributed.launching import launch
 from entrenar.formats.safetensors import Safetensors, values_of
 from entrenar.models.loading import ARCHITECTURES
 from entrenar.training import Callback
 from families import DECODERS
+from resuming import BUSY, flags, outcome, stopped
 from support import assert_close, chats, command, tiny_model, tiny_tokenizer, write_rows
 
 STRATEGIES = ["ddp", "deepspeed", "fsdp"]

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from test_resume import Stop, flags
 
 import entrenar as en
 from entrenar.training import Callback
+from resuming import Stop, flags
 from support import command
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGHUP")

@@ -3,12 +3,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from test_resume import outcome, stopped, unbroken
 
 import entrenar as en
 from entrenar import InputError, distill
 from entrenar.data.tokenizer import train_tokenizer
 from entrenar.distill import caching
+from resuming import outcome, stopped, unbroken
 from support import chats, tiny_model, tiny_tokenizer, write_rows
 
 TAUGHT = "distillation.teacher.source=teacher"

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from test_classifying import save_encoder
 
 import entrenar as en
 import gpus
 import stand_in
+from encoders import save_encoder
 from entrenar import InputError, Tensor, kernels, nn, optim
 from entrenar.data import ArrayDataset, Loader, TokenDataset
 from entrenar.kernels import devices, opening

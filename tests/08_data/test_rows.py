@@ -10,19 +10,12 @@ import numpy as np
 import pandas
 import pytest
 
+from chat_rows import CALL, CALLING, TIDE, TOOLS, shown, targets, turn
 from entrenar import InputError
 from entrenar.data import TokenDataset
 from entrenar.data.chat import ChatTemplate
 from support import CHATML, chat, chats, tiny_tokenizer, write_rows
 
-# ChatML with tools, calls and reasoning. Like Qwen3's, it keeps only the last turn's reasoning.
-CALLING = (
-    "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
-    "{% for m in messages if m.role in ['system', 'user', 'assistant', 'tool'] %}<|im_start|>{{ m.role }}\n"
-    "{% if m.reasoning_content and loop.last %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
-    "{% for call in m.tool_calls %}<call>{{ call.function | tojson }}</call>{% endfor %}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 # The rules of Mistral v0.3 and Nemo: the tools stand before the last question, the system text is in it only if it is the last
 # turn, answers and questions must alternate once calls are left aside, and an id has nine characters.
 MISTRAL = (
@@ -37,23 +30,7 @@ MISTRAL = (
     "{% elif m.role == 'tool' %}{% if m.tool_call_id | length != 9 %}{{ raise_exception('id') }}{% endif %}[RESULT]{{ m.content }}[/RESULT]"
     "{% else %} {{ m.content | trim }}{{ eos_token }}{% endif %}{% endfor %}"
 )
-TIDE = {"name": "tide", "parameters": {"type": "object", "properties": {"port": {"type": "string"}}}}
-TOOLS = [{"type": "function", "function": TIDE}]
-CALL = {"name": "tide", "arguments": {"port": "Vigo"}}
 AS_TEXT = {"name": "tide", "arguments": '{"port": "Vigo"}'}
-
-
-def turn(role, content, **more):
-    return {"role": role, "content": content, **more}
-
-
-def shown(row, template=CALLING, **options):
-    dataset = TokenDataset([row], tiny_tokenizer(template), **options)
-    return [dataset.show(number) for number in range(len(dataset))]
-
-
-def targets(row, template=CALLING, **options):
-    return [found for text in shown(row, template, **options) for found in re.findall("(?s)⟦(.*?)⟧", text)]
 
 
 def calling(call, result, **row):

@@ -6,11 +6,11 @@ import shutil
 from pathlib import Path
 
 import pytest
-from test_resume import outcome
 
 import entrenar as en
 from entrenar.base import InputError, RunError
 from entrenar.training import Callback
+from resuming import outcome
 from support import ROOT, chats, write_rows
 
 IDS = [[5, 40, 299]]

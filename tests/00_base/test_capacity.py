@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import psutil
 import pytest
-from test_resume import flags
 
 import entrenar as en
 from entrenar.base import capacity
 from entrenar.training import Callback
+from resuming import flags
 
 GB = 10**9
 
