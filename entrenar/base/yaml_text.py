@@ -27,7 +27,7 @@ class _Loader(yaml.SafeLoader):
 
 
 _Loader.yaml_constructors = dict.fromkeys(_SCALARS, _Loader.construct_scalar)
-_Loader.add_constructor(f"{_TAG}null", lambda _, node: None if node.value else "")  # type: ignore[type-var]
+_Loader.add_constructor(f"{_TAG}null", lambda _, node: None if node.value else "")
 _Loader.add_constructor(f"{_TAG}seq", _Loader.construct_yaml_seq)  # type: ignore[type-var]
 _Loader.add_constructor(f"{_TAG}map", _Loader.construct_yaml_map)  # type: ignore[type-var]
 
