@@ -4,13 +4,12 @@
 
 # %% auto #0
 __all__ = ['CONFIG', 'PREFIX', 'WEIGHTS', 'BASE', 'NOTES', 'AdapterConfig', 'read_config', 'read_files', 'write_files',
-           'config_for', 'adapter_in', 'holds_base', 'brought_tables', 'adapter_parameters', 'save', 'load',
-           'read_updates', 'replaced_weights']
+           'config_for', 'adapter_in', 'holds_base', 'brought_tables', 'adapter_parameters', 'save', 'is_spare', 'load']
 
 # %% ../../nbs/07_lora/02_peft.ipynb #9d14ed6a
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,7 +26,7 @@ from ..formats.folders import ADAPTER
 from ..formats.hub import ADAPTER_CONFIG, ADAPTER_FILES, hub_id, locate_adapter
 from ..formats.safetensors import LazyTensor, Safetensors, save_safetensors, values_of
 from ..formats.weights import weight_files
-from ..kernels import Array, Stored
+from ..kernels import Array
 from entrenar.lora.adapt import (
     HEAD,
     Model,
@@ -277,7 +276,7 @@ def _replace_tables(model: Any, tensors: Safetensors, tables: dict[str, str]) ->
     return changed
 
 # %% ../../nbs/07_lora/02_peft.ipynb #a9b59ee8
-def _is_spare(name: str) -> bool:
+def is_spare(name: str) -> bool:
     "Whether a tensor is one of those two copies."
     return name.endswith((".original_module.weight", ".modules_to_save.weight"))
 
@@ -305,7 +304,7 @@ def _expected(
 # %% ../../nbs/07_lora/02_peft.ipynb #154f0d4d
 def _check_fit(tensors: Safetensors, expected: dict[str, tuple[int, ...]]) -> None:
     mend = "Is it an adapter for this model?"
-    for name in sorted(expected.keys() | {name for name in tensors if not _is_spare(name)}):
+    for name in sorted(expected.keys() | {name for name in tensors if not is_spare(name)}):
         if name not in tensors:
             raise InputError(f"{tensors.path} lacks {name}. {mend}")
         if name not in expected:
@@ -371,30 +370,3 @@ def load(model: Model, folder: PathLike) -> Model:
     for layer in changed:
         vars(layer)["came_with_adapter"] = not vars(layer)["weight"].requires_grad
     return model
-
-# %% ../../nbs/07_lora/02_peft.ipynb #35a687b5
-def read_updates(config: AdapterConfig, tensors: Safetensors) -> dict[str, tuple[Array, Array]]:
-    "sB and A, by the name of the weight that they update."
-    updates, left = {}, set(tensors)
-    for stem in [name.removesuffix(".lora_A.weight") for name in tensors if name.endswith(".lora_A.weight")]:
-        path, names = stem.removeprefix(PREFIX), [f"{stem}.lora_{factor}.weight" for factor in "AB"]
-        (a, b), (rank, alpha) = map(tensors.get, names), config.size(path)
-        if a is None or b is None or a.shape[:-1] != (rank,) or b.shape[1:] != (rank,):
-            raise InputError(
-                f"{tensors.path}: {brief(path, 100)} lacks the two matrices of rank {rank} that its config calls for. Save it again."
-            )
-        scale = alpha / (rank**0.5 if config.use_rslora else rank)
-        updates[f"{path}.weight"] = scale * Stored.of(b).decoded(), Stored.of(a).decoded()
-        left -= set(names)
-    others = ["use_dora"] * config.use_dora + ["a classifier's adapter"] * (config.task_type == "SEQ_CLS")
-    if others := others + [brief(name, 100) for name in sorted(left) if ".lora_" in name]:
-        raise InputError(
-            f"{tensors.path.parent}: {others[0]} is not supported in a merge. Fold it in with `entrenar export`, and merge the result."
-        )
-    return updates
-
-
-def replaced_weights(names: Iterable[str]) -> dict[str, str]:
-    "For each weight that is replaced whole, its name in the file."
-    whole = (name for name in names if ".lora_" not in name and not _is_spare(name))
-    return {name.removeprefix(PREFIX).replace(".base_layer.", "."): name for name in whole}

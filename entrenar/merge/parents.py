@@ -25,6 +25,7 @@ from ..formats.safetensors import Safetensors
 from ..formats.weights import open_shards
 from ..kernels import Array, Stored
 from ..lora import peft
+from ..lora.updates import read_updates, replaced_weights
 from .streams import Stream, product
 
 # %% ../../nbs/12_merge/04_parents.ipynb #d7bfe099
@@ -158,8 +159,8 @@ class Adapter:
 def open_adapter(source: str, revision: str | None = None) -> Adapter:
     "The adapter in a folder, in a run, or on the Hub."
     config, file = peft.read_files(result_in(source), revision)
-    updates, streams = peft.read_updates(config, file), _Reader([file]).streams()
-    whole = {name: streams[stored] for name, stored in peft.replaced_weights(file).items()}
+    updates, streams = read_updates(config, file), _Reader([file]).streams()
+    whole = {name: streams[stored] for name, stored in replaced_weights(file).items()}
     options = config.model_dump(include={"fan_in_fan_out", "task_type"})
     base = config.base_model_name_or_path or None
     return Adapter(source, base, config.revision, updates, whole, options, [file.path.parent])
