@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -70,8 +70,8 @@ def summed(array: Array, axes: tuple[int, ...], keepdims: bool = False, longest:
     ):
         in_pairs = array.flags.c_contiguous and min(axes) == array.ndim - len(axes)
         if not in_pairs and isinstance(array, np.ndarray):  # a GPU always adds in pairs
-            return as_array(array.sum(axes, np.float64, keepdims=keepdims), np.float32)
-    return as_array(array.sum(axes, keepdims=keepdims))
+            return as_array(cast(Any, array).sum(axes, np.float64, keepdims=keepdims), np.float32)
+    return as_array(cast(Any, array).sum(axes, keepdims=keepdims))
 
 
 def _fit(gradient: Any, node: Node) -> Array:

@@ -116,7 +116,7 @@ def _squares(height: int, width: int, count: int, x: Floats, first: int, out: Fl
 def sum_of_squares(*arrays: Array) -> Array:
     "The squared length of all these arrays together, as a number on the GPU."
     starts = [0, *itertools.accumulate(-(-x.size // CHUNK) for x in arrays)]
-    partial = empty((starts[-1],))
+    partial: Any = empty((starts[-1],))
     for x, (first, end) in zip(arrays, itertools.pairwise(starts)):
         _squares(end - first, CHUNK, x.size, floats(x), first, partial)
     return partial.sum(dtype=np.float64)
