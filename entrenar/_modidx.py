@@ -2997,6 +2997,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                     'entrenar.lora.peft._expected': ('07_lora/peft.html#_expected', 'entrenar/lora/peft.py'),
                                     'entrenar.lora.peft._follows_embedding': ( '07_lora/peft.html#_follows_embedding',
                                                                                'entrenar/lora/peft.py'),
+                                    'entrenar.lora.peft._in_range': ('07_lora/peft.html#_in_range', 'entrenar/lora/peft.py'),
                                     'entrenar.lora.peft._layout': ('07_lora/peft.html#_layout', 'entrenar/lora/peft.py'),
                                     'entrenar.lora.peft._look_up': ('07_lora/peft.html#_look_up', 'entrenar/lora/peft.py'),
                                     'entrenar.lora.peft._picks': ('07_lora/peft.html#_picks', 'entrenar/lora/peft.py'),

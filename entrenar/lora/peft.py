@@ -42,7 +42,13 @@ from entrenar.lora.adapt import (
 )  # fmt: skip
 
 # %% ../../nbs/07_lora/02_peft.ipynb #0e9fb000
-_Alpha = Annotated[int, pydantic.Field(gt=-(2**63), lt=2**63)] | pydantic.FiniteFloat
+def _in_range(alpha: float) -> float:
+    if not abs(alpha) < 2**63:
+        raise ValueError(f"{brief(alpha)} is not supported. Give a smaller number.")
+    return alpha
+
+
+_Alpha = Annotated[int | float, pydantic.AfterValidator(_in_range)]
 
 
 class AdapterConfig(pydantic.BaseModel):

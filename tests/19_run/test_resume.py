@@ -20,8 +20,8 @@ from support import ROOT, chats, command, write_rows
 @pytest.mark.parametrize("name, status", [("SIGINT", 130), ("SIGTERM", 143), ("SIGKILL", -9)])
 def test_a_signal_and_then_a_new_process(name, status, job):
     code = (
-        "import sys, signal, entrenar.run.fitting as fitting, entrenar.cli, test_resume;"
-        f"fitting.watchers = lambda *_: [test_resume.Stop(5, signal.{name})]; entrenar.cli.main()"
+        "import sys, signal, entrenar.run.fitting as fitting, entrenar.cli, resuming;"
+        f"fitting.watchers = lambda *_: [resuming.Stop(5, signal.{name})]; entrenar.cli.main()"
     )
     arguments = ["train", job, *flags(BUSY)]
     env = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
