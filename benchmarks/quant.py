@@ -6,7 +6,7 @@ Name some parts to run only those. `large` writes 14 GB to the temporary folder.
 from targets import HERE, run_parts
 
 PARTS = {
-    "quant_speed": ["encode", "job", "qlora", "peers", "large"],
+    "quant_speed": ["encode", "export_small", "export_wide", "qlora", "peers", "large"],
     "quant_quality": [
         "gguf_types",
         "own_types",

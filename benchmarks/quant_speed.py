@@ -79,23 +79,26 @@ def encode(_):
     return about | {"speed": found["q4_0"]["ggml"] / about["seconds"], "types": found}
 
 
-def job(folder):
+def _export(source, folder, rounds):
     """The whole command from a folder, check included. llama-quantize starts from a GGUF file that is made for it."""
-    sources = {
-        "SmolLM2-135M": locate(MODEL),
-        "7B shape, 2 layers": generate_model(folder / "wide", LLAMA_7B | {"num_hidden_layers": 2}),
-    }
-    found, plain, out = {}, folder / "plain.gguf", folder / "out.gguf"
-    for name, source in sources.items():
-        en.export.export_model(en.load_model(source), plain, "bf16", force=True)
-        command = [ENTRENAR, "quantize", source, "-o", out, "--type", "q4_k_m", "--force"]
-        ours, theirs = best_times(
-            2,
-            lambda command=command: subprocess.run(command, check=True, capture_output=True),
-            lambda: llama_cpp.run("quantize", plain, out, "q4_k_m", en.get_num_threads()),
-        )
-        found[name] = {"entrenar": ours, "llama-quantize": theirs}
-    return found
+    plain, out = folder / "plain.gguf", folder / "out.gguf"
+    en.export.export_model(en.load_model(source), plain, "bf16", force=True)
+    command = [ENTRENAR, "quantize", source, "-o", out, "--type", "q4_k_m", "--force"]
+    ours, theirs = best_times(
+        rounds,
+        lambda: subprocess.run(command, check=True, capture_output=True),
+        lambda: llama_cpp.run("quantize", plain, out, "q4_k_m", en.get_num_threads()),
+    )
+    return {"entrenar": ours, "llama-quantize": theirs, "speed": theirs / ours}
+
+
+def export_small(folder):
+    return _export(locate(MODEL), folder, 5)
+
+
+def export_wide(folder):
+    """Two layers of Llama 2 7B's shape."""
+    return _export(generate_model(folder / "wide", LLAMA_7B | {"num_hidden_layers": 2}), folder, 2)
 
 
 def _training(folder):

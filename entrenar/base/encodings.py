@@ -13,8 +13,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, TextIO
 
-import chardet
-
 from .errors import InputError, brief, say
 from .spans import file_span
 
@@ -36,6 +34,11 @@ def _sample(file: IO[bytes]) -> bytes:
 
 
 def _detected(head: bytes, path: Path, code_page: str | None) -> str:
+    with suppress(UnicodeError):  # the usual case, which need not wait for chardet to load its models
+        if "\0" not in head.decode():
+            return "utf-8"
+    import chardet
+
     found = chardet.detect(head, max_bytes=_HEAD, include_encodings=_COMMON, compat_names=False)["encoding"]
     if not found or found.startswith(("ascii", "utf-8")):
         return "utf-8"

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['PathLike', 'Settings', 'staged', 'flush', 'put_in_place', 'atomic', 'remove', 'write_text', 'to_json', 'write_json',
-           'read_text', 'read_json', 'complaint', 'parse_settings', 'write_behind']
+           'read_text', 'read_json', 'optional_json', 'complaint', 'parse_settings', 'write_behind']
 
 # %% ../../nbs/00_base/04_files.ipynb #a01bc9d0
 import json
@@ -128,6 +128,11 @@ def read_json(path: PathLike) -> dict[str, Any]:
         raise InputError(f"{path} should hold a JSON object, in braces.")
     return value
 
+
+def optional_json(path: Path) -> dict[str, Any]:
+    "The same, or nothing if there is no such file."
+    return read_json(path) if path.exists() else {}
+
 # %% ../../nbs/00_base/04_files.ipynb #f12674fa
 def complaint(fault: Any, of_a_section: str = "should hold keys and values") -> str:
     "One of pydantic's errors, as a sentence to follow its key."
@@ -172,13 +177,13 @@ def parse_settings(kind: type[Settings], values: Any, place: object) -> Settings
         ) from None
 
 # %% ../../nbs/00_base/04_files.ipynb #b3ceb902
-def write_behind(file: BinaryIO, pieces: Iterable[memoryview]) -> None:
-    "Write the pieces in order. A piece must not change once it is handed over."
+def write_behind(file: BinaryIO, pieces: Iterable[memoryview], evict: bool = True) -> None:
+    "Write the pieces in order. A piece must not change once it is handed over. `evict` drops them from the page cache."
 
     def write(batch: list[memoryview]) -> None:
         while batch:
             file.write(batch.pop(0))
-        if hasattr(os, "posix_fadvise"):
+        if evict and hasattr(os, "posix_fadvise"):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
     with ThreadPoolExecutor(1) as writer:

@@ -7,7 +7,9 @@ __all__ = ['app', 'init', 'validate', 'schema', 'train', 'monitor', 'evaluate', 
            'inspect', 'main']
 
 # %% ../../nbs/20_cli/05_commands.ipynb #3547c3f7
+import atexit
 import errno
+import gc
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -356,6 +358,9 @@ def _message(error: Exception) -> str:
 
 def main() -> None:
     "Run the command line."
+    # A full collection walks all that was imported. So put off the first, and skip those at exit.
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
+    atexit.register(gc.freeze)
     for stream in sys.stdout, sys.stderr:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")

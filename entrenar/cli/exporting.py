@@ -15,18 +15,15 @@ from typing import Any
 from ..base.errors import InputError, near, printable, say
 from ..base.files import to_json
 from ..base.sources import Sources
-from .data import rows_for, run_behind
 from ..data.reading import Rows
 from ..data.tokens import TokenDataset
 from ..export import export_adapter, export_model
 from ..formats.gguf_file import is_gguf
-from ..manifest.schema import Manifest
-from ..manifest.sections.inputs import Data
+from ..formats.runs import manifest_behind
 from ..models import load_model
-from ..run.task import task_for
 
 # %% ../../nbs/20_cli/03_exporting.ipynb #1030f22a
-def _own_rows(data: Data) -> Rows | None:
+def _own_rows(data: Any) -> Rows | None:
     for source in filter(None, (data.val, data.test, data.source, data.train)):
         with suppress(InputError):
             if (rows := Rows(source, **data.reading())).files:
@@ -36,8 +33,14 @@ def _own_rows(data: Data) -> Rows | None:
 
 
 def _rows_to_check_on(
-    model: Any, run: Manifest, data: Sources | None, reading: dict[str, Any]
+    model: Any, sources: tuple[str, str | None], data: Sources | None, reading: dict[str, Any]
 ) -> tuple[Rows | None, TokenDataset | None]:
+    if not (data or any(reading.values()) or manifest_behind(*sources)):
+        return None, None  # without waiting for these imports
+    from entrenar.cli.data import rows_for, run_behind
+    from entrenar.run.task import task_for
+
+    run = run_behind(*sources)
     as_dataset = task_for(model, run).export_check(model, run)
     if data and not as_dataset:
         raise InputError("--data is for checking a text model. Remove it.")
@@ -63,7 +66,7 @@ def export(
     "Load a model, export it, print the report, and say how to run the result."
     model = load_model(source, adapter)
     write = export_adapter if adapter_only else export_model
-    path, rows = _rows_to_check_on(model, run_behind(source, adapter), data, reading)
+    path, rows = _rows_to_check_on(model, (source, adapter), data, reading)
     report = write(model, output, type, data=rows, force=force)
     report.checked_on = near(path) if path else report.checked_on
     print(to_json(asdict(report)) if as_json else printable(report.text(every_tensor)), flush=True)

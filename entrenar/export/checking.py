@@ -80,11 +80,25 @@ def log_probabilities(model: Any, batch: TokenBatch, wait: Wait) -> Array:
     with rerouted(forwards), nn.module.evaluating(model), np.errstate(all="ignore"):
         hidden = model.backbone(batch.inputs, Layout(batch.offsets, batch.positions))
         logits = model.lm_head(hidden[batch.targets]).numpy()
-        logits -= logits.max(1, keepdims=True)
-        return logits - np.log(np.exp(logits).sum(1, keepdims=True))
+        for row in logits:  # a row stays in the cache
+            row -= row.max()
+            row -= np.log(np.exp(row).sum())
+        return logits
 
 # %% ../../nbs/11_export/05_checking.ipynb #70b8e0bb
-def _as_merged(conversion: Conversion, reloaded: Any, batch: TokenBatch, wait: Wait) -> Array:
+def _alike(a: Any, b: Any) -> bool:
+    if type(a) is not type(b):
+        return False
+    if isinstance(a, nn.Module):
+        names = (vars(a).keys() | vars(b)) - {"training", "padding_idx"}  # these matter only in training
+        return all(_alike(getattr(a, name, None), getattr(b, name, None)) for name in names)
+    if isinstance(a, Parameter):
+        x, y = base_of(a), base_of(b)
+        return x is y or (x.format == y.format and np.array_equal(x.data, y.data))
+    return bool(np.float32(a) == np.float32(b) if isinstance(a, float) else np.array_equal(a, b))
+
+# %% ../../nbs/11_export/05_checking.ipynb #43e615de
+def _as_merged(conversion: Conversion, reloaded: Any, batch: TokenBatch, wait: Wait) -> Array | None:
     def forward(name: str, bias: Parameter | None, x: Tensor) -> Tensor:
         weight = merged(conversion.sources[name])
         rounding = conversion.aware and conversion.roundings.get(name)
@@ -96,6 +110,9 @@ def _as_merged(conversion: Conversion, reloaded: Any, batch: TokenBatch, wait: W
         n: merged(t) if isinstance(t, LoraEmbedding) else base_of(t) for n, t in conversion.sources.items()
     }
     model = type(reloaded)(reloaded.config | folded, SavedWeights(sources, "The export"))
+    if not conversion.aware and _alike(trained.backbone, model.backbone) and _alike(trained.head, model.head):
+        wait.total -= wait.total // 3
+        return None
     layers = {
         f"{path}.weight": layer for path, layer in model.named_modules() if isinstance(layer, nn.Linear)
     }
@@ -106,7 +123,7 @@ def _as_merged(conversion: Conversion, reloaded: Any, batch: TokenBatch, wait: W
 # %% ../../nbs/11_export/05_checking.ipynb #191fa5b9
 def compare(trained: Array, other: Array, labels: Array) -> dict[str, float]:
     "A stage's agreement, KL divergence and loss."
-    divergence = float(np.einsum("tv,tv->t", np.exp(trained), trained - other).mean())
+    divergence = float(np.mean([np.sum(np.exp(p) * (p - q)) for p, q in zip(trained, other)]))
     return {
         "agreement": float(np.mean(trained.argmax(1) == other.argmax(1))),
         "kl": max(divergence, 0.0) if math.isfinite(divergence) else math.inf,
@@ -159,7 +176,9 @@ def check_stages(conversion: Conversion, reloaded: Any, batch: TokenBatch) -> di
     wait = Wait("Checking the export, in layers", 3 * (len(inner_layers(model)) + 1))
     trained = log_probabilities(model, batch, wait)
     stages = {"trained": compare(trained, trained, batch.labels)}
-    stages["merged"] = compare(trained, _as_merged(conversion, reloaded, batch, wait), batch.labels)
+    folded = _as_merged(conversion, reloaded, batch, wait)
+    stages["merged"] = dict(stages["trained"]) if folded is None else compare(trained, folded, batch.labels)
+    del folded
     stages["quantized"] = compare(trained, log_probabilities(reloaded, batch, wait), batch.labels)
     lossless = conversion.aware or not any(record["error"] for record in conversion.records)
     for name, scores in stages.items():

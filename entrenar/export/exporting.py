@@ -7,11 +7,12 @@ __all__ = ['export_folder', 'export_model', 'export_adapter']
 
 # %% ../../nbs/11_export/07_exporting.ipynb #f7f1a116
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from ..base.errors import InputError, RunError
-from ..base.files import PathLike
+from ..base.files import PathLike, flush
 from ..base.outputs import check_output, publishing
 from ..data.tokens import TokenDataset
 from .checking import check_bytes, check_stages, probe, warn_of_lost_tuning
@@ -36,8 +37,9 @@ def _checked(
 ) -> Report:  # fmt: skip
     kinds = [] if is_gguf(path) else [MODEL]
     check_output(path, force, kinds, inputs_of(conversion.model))
-    with publishing(path, force, kinds, beside) as partial:
+    with publishing(path, force, kinds, beside) as partial, ThreadPoolExecutor(1) as disk:
         write(partial)
+        flushed = disk.submit(flush, partial)  # while the check runs
         try:
             reloaded = load(partial)
         except InputError as error:
@@ -47,6 +49,7 @@ def _checked(
         batch = probe(reloaded, data) if isinstance(reloaded, CausalLM) else None
         stages = check_stages(conversion, reloaded, batch) if batch else {}
         size = sum(file.stat().st_size for file in [partial, *partial.glob("*")] if file.is_file())
+        flushed.result()
         del reloaded  # Windows will not rename a file that is mapped
     warn_of_lost_tuning(conversion.tuning_kept)
     tensors, rows = conversion.records, "a built-in text" if data is None else "the given rows"

@@ -9,7 +9,7 @@ __all__ = ['MOST_ENTRIES', 'is_gguf', 'Gguf', 'save_gguf']
 import math
 import mmap
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ import numpy as np
 
 from ..base.capacity import need_disk
 from ..base.errors import InputError, brief
-from ..base.files import PathLike
+from ..base.files import PathLike, write_behind
 from ..base.spans import file_span
 from ..base.types import GGML_TYPES
 from .safetensors import LARGEST_HEADER, LazyTensor
@@ -54,14 +54,23 @@ class _Cursor:
             raise EOFError
         return range(count)
 
+    def texts(self, count: int) -> list[str]:
+        data, at, end, length, found = self.data, self.at, self.end, struct.Struct("<Q").unpack_from, []
+        for _ in range(count):  # a vocabulary has many, so this makes no calls of ours
+            if (start := at + 8) > end or (at := start + length(data, at)[0]) > end:
+                raise EOFError
+            found.append(data[start:at].decode("utf-8", "replace"))
+        self.at = at
+        return found
+
     def text(self) -> str:
-        return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
+        return self.texts(1)[0]
 
     def value(self) -> Any:
         if (kind := self.number("I")) != _ARRAY:
             return self.text() if kind == _STRING else self.number(_NUMBERS[kind])
         if (kind := self.number("I")) == _STRING:
-            return [self.text() for _ in self.count(8)]
+            return self.texts(len(self.count(8)))
         dtype = np.dtype(f"<{_NUMBERS[kind]}")
         return np.frombuffer(self.take(len(self.count(1)) * dtype.itemsize), dtype).tolist()
 
@@ -135,34 +144,42 @@ class Gguf:
             )
 
 # %% ../../nbs/06_formats/02_gguf.ipynb #596eae54
-def _value_type(key: str, value: Any) -> Any:
-    from gguf import GGUFValueType
+def _text(text: str) -> bytes:
+    return len(data := text.encode()).to_bytes(8, "little") + data
 
-    if (type(value) is int and not 0 <= value < 2**32) or (type(value) is float and abs(value) > 3e38):
+
+def _setting(key: str, value: Any) -> bytes:
+    many = isinstance(value, list)
+    values, head = (value, struct.pack("<I", _ARRAY)) if many else ([value], b"")
+    kind = {str: _STRING, float: 6, bool: 7, int: 5 if many else 4}[type(values[0])]
+    head += struct.pack("<IQ", kind, len(values)) if many else struct.pack("<I", kind)
+    if kind == _STRING:
+        return _text(key) + head + b"".join(map(_text, values))
+    if (kind == 4 and not 0 <= value < 2**32) or (type(value) is float and abs(value) > 3e38):
         raise InputError(
             f"GGUF cannot hold {key} = {brief(value)} in 32 bits. Mend the config that gives it."
         )
-    return GGUFValueType.UINT32 if type(value) is int else GGUFValueType.get_type(value)
+    return _text(key) + head + struct.pack(f"<{len(values)}{_NUMBERS[kind]}", *values)
+
+# %% ../../nbs/06_formats/02_gguf.ipynb #22c7b9ee
+def _pieces(header: bytes, tensors: Mapping[str, LazyTensor]) -> Iterator[memoryview]:
+    yield memoryview(header + bytes(-len(header) % 32))
+    for name, tensor in tensors.items():
+        data = np.ascontiguousarray(Stored.of(tensor.make()).data)
+        if data.size != math.prod(layout(tensor.format, tensor.shape)):
+            raise ValueError(f"{name} was declared as {tensor[:2]} and made with {data.size} bytes.")
+        yield from (data.data, memoryview(bytes(-data.size % 32)))
+        del data
 
 
 def save_gguf(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> None:
-    "Write a file. `metadata` must hold `general.architecture`."
-    import gguf
-
-    need_disk(sum(math.prod(layout(format, shape)) for format, shape, _ in tensors.values()), path)
-    settings = dict(metadata)
-    writer = gguf.GGUFWriter(path, settings.pop("general.architecture"))
-    for key, value in settings.items():
-        writer.add_key_value(key, value, _value_type(key, value))
+    "Write a file. `metadata` must hold `general.architecture`, which goes first."
+    header, offset = [struct.pack("<4sIQQ", b"GGUF", 3, len(tensors), len(metadata))], 0
+    header += [_setting(key, metadata[key]) for key in dict.fromkeys(["general.architecture", *metadata])]
     for name, (format, shape, _) in tensors.items():
-        size = math.prod(layout(format, shape))
-        kind = gguf.GGMLQuantizationType(GGML_TYPES[format])
-        writer.add_tensor_info(name, shape, np.dtype(np.float32), size, kind)
-    try:
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_ti_data_to_file()
-        for tensor in tensors.values():
-            writer.write_tensor_data(Stored.of(tensor.make()).data)
-    finally:
-        writer.close()
+        place = struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], GGML_TYPES[format], offset)
+        header.append(_text(name) + place)
+        offset += -(-math.prod(layout(format, shape)) // 32) * 32
+    need_disk(offset, path)
+    with open(path, "wb") as file:
+        write_behind(file, _pieces(b"".join(header), tensors), evict=False)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['HEAD', 'result_in', 'layer_of', 'Parent', 'open_model', 'Adapter', 'open_adapter', 'adapted', 'base_of', 'as_model',
-           'open_reference', 'json_or_empty', 'open_tokenizer']
+           'open_reference', 'open_tokenizer']
 
 # %% ../../nbs/12_merge/04_parents.ipynb #9a01d1e6
 import functools
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from ..base.errors import InputError, brief
-from ..base.files import read_json
+from ..base.files import optional_json, read_json
 from ..formats import runs
 from ..formats.bases import find_base
 from ..formats.gguf_file import is_gguf
@@ -234,13 +234,8 @@ def open_reference(reference: str, home: Path = Path()) -> Parent | Adapter:
     return replace(open_model(source, revision), name=reference)
 
 
-def json_or_empty(path: Path) -> dict[str, Any]:
-    "What a file of settings holds, if it is there."
-    return read_json(path) if path.exists() else {}
-
-
 def open_tokenizer(reference: str, home: Path) -> Parent:
     "A model that is named only for its tokenizer. Its weights are not fetched."
     source, revision = _place(reference, home)
     folder = locate(result_in(source), None, revision)
-    return Parent(reference, json_or_empty(folder / "config.json"), {}, [folder])
+    return Parent(reference, optional_json(folder / "config.json"), {}, [folder])

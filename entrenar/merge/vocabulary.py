@@ -21,12 +21,12 @@ import numpy as np
 import tokenizers
 
 from ..base.errors import InputError, brief, say
-from ..base.files import write_json
+from ..base.files import optional_json, write_json
 from ..data.chat import ChatTemplate
-from ..data.tokenizer import find_template, load_tokenizer, write_templates
+from ..data.tokenizer import find_template, listed_stops, load_tokenizer, write_templates
 from ..formats.hub import TOKENIZER_FILES, TOOL_TEMPLATE
 from ..kernels import Array
-from .parents import Parent, json_or_empty
+from .parents import Parent
 from .recipes import Donor, TokenizerSettings
 from .streams import Stream
 
@@ -112,16 +112,10 @@ def padded(tensor: Stream, count: int) -> Stream:
     return Stream.of_rows((count, *tensor.shape[1:]), rows, tensor.format)
 
 # %% ../../nbs/12_merge/05_vocabulary.ipynb #cdf2feda
-def _listed_stops(path: Path) -> list[int]:
-    listed = json_or_empty(path).get("eos_token_id")
-    ids = listed if isinstance(listed, list) else [listed]
-    return [i for i in ids if type(i) is int and 0 <= i < 2**32]
-
-
 def stops_of(folders: Sequence[Path]) -> set[int]:
     "The ids at which a model, with any adapter, stops."
     files = [folder / name for folder in folders for name in ("config.json", "generation_config.json")]
-    stops = {i for file in files for i in _listed_stops(file)}
+    stops = {i for file in files for i in listed_stops(file)}
     if folder := tokenizer_in(folders):
         with suppress(InputError):  # a merge needs no tokenizer that we can run
             stops.update(load_tokenizer(folder).stop_ids)
@@ -130,9 +124,9 @@ def stops_of(folders: Sequence[Path]) -> set[int]:
 
 def _add_stops(out: Path, stops: set[int]) -> None:
     path = out / "generation_config.json"
-    own = _listed_stops(path if path.exists() else out / "config.json")
+    own = listed_stops(path if path.exists() else out / "config.json")
     if new := sorted(stops - set(own)):
-        write_json(path, json_or_empty(path) | {"eos_token_id": own + new, "_from_model_config": False})
+        write_json(path, optional_json(path) | {"eos_token_id": own + new, "_from_model_config": False})
 
 # %% ../../nbs/12_merge/05_vocabulary.ipynb #d5111206
 _SYSTEM = "{% set system = messages | selectattr('role', 'eq', 'system') | map(attribute='content') | list %}"
@@ -153,7 +147,7 @@ TEMPLATES = {
 
 # %% ../../nbs/12_merge/05_vocabulary.ipynb #6e00df35
 def _template_in(folder: Path | None) -> str | None:
-    return find_template(folder, json_or_empty(folder / "tokenizer_config.json")) if folder else None
+    return find_template(folder, optional_json(folder / "tokenizer_config.json")) if folder else None
 
 
 def choose_template(wanted: str | None, folder: Path | None, others: Sequence[Path | None]) -> str | None:

@@ -197,6 +197,38 @@ def test_the_check_names_the_stage_that_broke(job, cli, monkeypatch, owner, name
     assert Path("m.gguf").read_text() == "earlier" and not list(Path().glob(".*"))
 
 
+@pytest.mark.parametrize("tuned", [False, True])
+def test_the_merged_stage_runs_unless_it_is_the_trained_model_again(tmp_path, monkeypatch, tuned):
+    ran, run = [], checking.log_probabilities
+    monkeypatch.setattr(checking, "log_probabilities", lambda *given: ran.append(1) or run(*given))
+    report = en.export.export_model(adapted(tiny_model()) if tuned else tiny_model(), tmp_path / "m.gguf")
+    assert len(ran) == 2 + tuned and report.stages["merged"]["kl"] < checking.EXACT_KL
+
+
+@pytest.mark.parametrize(("name", "value"), [("eps", 9.0), ("forward", lambda x: -x)])
+def test_a_change_to_a_layer_that_the_file_cannot_hold_is_caught(tmp_path, name, value):
+    setattr((model := tiny_model()).model.norm, name, value)
+    with pytest.raises(en.RunError, match="broke at the merged stage"):
+        en.export.export_model(model, tmp_path / "m.gguf", "q8_0")
+
+
+def test_the_writer_gives_the_bytes_that_the_gguf_package_does(tmp_path):
+    settings = {"size": 3, "rate": 0.5, "on": True, "name": "ñ", "words": ["", "é"], "ids": [-1], "x": [0.25]}
+    tensors = {"a": np.ones((3, 5), np.float32), "b": np.arange(3, dtype=np.float32)}
+    lazy = {name: lazy_tensor(tensor) for name, tensor in tensors.items()}
+    save_gguf(tmp_path / "ours", settings | {"general.architecture": "toy"}, lazy)
+    writer, kinds = gguf.GGUFWriter(tmp_path / "theirs", "toy"), gguf.GGUFValueType
+    for key, value in settings.items():
+        writer.add_key_value(key, value, kinds.UINT32 if key == "size" else kinds.get_type(value))
+    for name, tensor in tensors.items():
+        writer.add_tensor(name, tensor)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    assert (tmp_path / "ours").read_bytes() == (tmp_path / "theirs").read_bytes()
+
+
 def test_heavy_rounding_gets_a_warning(tiny, tmp_path, cli):
     done = cli("quantize", tiny, "-o", tmp_path / "m", "--type", "int2_tensor", "--json")
     assert json.loads(done.out)["stages"]["quantized"]["kl"] > checking.HEAVY_KL
