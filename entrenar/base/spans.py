@@ -98,7 +98,7 @@ class Tracer:
         self.compile_seconds = 0.0  # within steps
         self.clocked = self.across_fork = self.saving = True
         self.mark, self.stride, self.files, self.children = self.origin, 1, 0, 0
-        self.eager, self._due, self._last_written = 0, self.origin + 10**10, ""
+        self.eager, self._due, self.last_written = 0, self.origin + 10**10, ""
 
     def add(self, name: str, kind: str, start: int) -> None:
         "Note a span that ends now."
@@ -131,18 +131,6 @@ class Tracer:
                 self.sample, self.stride = self.sample[::2], 2 * self.stride
         if self.eager or end > self._due:
             self.save_if_due()
-
-    def note_file(self, verb: str, name: str) -> None:
-        "Count a file operation. Writes to one file with none to another between them are listed once."
-        self.files += 1
-        totals = self.totals
-        if verb == "read":
-            if len(totals.opened) < OTHERS_KEPT and name not in totals.opened:
-                totals.opened.append(name)
-        elif name != self._last_written:
-            self._last_written = name
-            totals.written_crc = zlib.crc32(ascii(name).encode(), totals.written_crc)
-            totals.written += [name][: OTHERS_KEPT - len(totals.written)]
 
     def save_if_due(self) -> None:
         "Save, at most every ten seconds, and seldom enough to take under 0.2% of the time."
@@ -235,6 +223,18 @@ def lap_backward(name: str) -> None:
     if (tracer := active()) and tracer.timing:
         tracer.lap(name, "backward")
 
+# %% ../../nbs/00_base/01_spans.ipynb #e982e5ec
+def _count_file(tracer: Tracer, verb: str, name: str) -> None:
+    tracer.files += 1
+    totals = tracer.totals
+    if verb == "read":
+        if len(totals.opened) < OTHERS_KEPT and name not in totals.opened:
+            totals.opened.append(name)
+    elif name != tracer.last_written:
+        tracer.last_written = name
+        totals.written_crc = zlib.crc32(ascii(name).encode(), totals.written_crc)
+        totals.written += [name][: OTHERS_KEPT - len(totals.written)]
+
 # %% ../../nbs/00_base/01_spans.ipynb #a0de221e
 def file_span(verb: str, path: str | os.PathLike) -> span:
     "A span in which `path` is `read` or otherwise written."
@@ -247,7 +247,7 @@ def file_span(verb: str, path: str | os.PathLike) -> span:
             whole.relative_to(tracer.folder).as_posix() if whole.is_relative_to(tracer.folder) else whole.name
         )
         name = re.sub(r"\.([^/]+?)\.[0-9a-f]{8}\.partial", r"\1", name)
-    tracer.note_file(verb, name)
+    _count_file(tracer, verb, name)
     return span(f"{verb} {name}", "file")
 
 # %% ../../nbs/00_base/01_spans.ipynb #2b5e129c

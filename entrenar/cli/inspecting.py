@@ -37,7 +37,7 @@ from ..models.gguf_mapping import config_in
 from ..models.loading import architecture_of
 from ..monitor.report import facts
 from ..monitor.run import Run
-from ..training import Checkpoints
+from ..training.checkpoints import saved_steps
 
 # %% ../../nbs/20_cli/04_inspecting.ipynb #6a75bed6
 def _tensors(tensors: Mapping[str, Any]) -> dict[str, str]:
@@ -178,11 +178,8 @@ def describe(source: str, **reading: Any) -> dict[str, Any]:
     if path.suffix.lower() == ".safetensors":
         raise InputError(f"{source}: there is no such file. Check the path.")
     if (path / "summary.json").exists():
-        return (
-            {"kind": "run"}
-            | facts(Run(path))
-            | {"checkpoints": ", ".join(map(str, Checkpoints(path / "checkpoints").steps())) or "none"}
-        )
+        steps = ", ".join(map(str, saved_steps(path / "checkpoints")))
+        return {"kind": "run"} | facts(Run(path)) | {"checkpoints": steps or "none"}
     folder = peft.adapter_in(source) or locate(source, check=lambda config: None)
     for name, reader in (peft.CONFIG, _adapter), ("config.json", _model):
         if (folder / name).exists():

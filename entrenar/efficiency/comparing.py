@@ -15,7 +15,7 @@ import pydantic
 
 from ..base.errors import InputError, clock, near, printable, suggest
 from ..base.files import PathLike, parse_settings
-from .benchmark import CostPerformanceBenchmark, aligned, dollars, joules, row_of
+from .benchmark import CostPerformanceBenchmark, aligned, dollars, joules
 from .devices import ModelParadigm, device_from
 from .frontier import BenchmarkEntry
 from .metrics import CostMetrics, EnergyMetrics
@@ -84,18 +84,14 @@ class Comparison(CostPerformanceBenchmark):
         summary = self.summaries.get(entry.run_id, {})
         score = float(summary.get("final", {}).get(self.metric, math.nan))
         more = ("seconds", "peak_memory_bytes", "trainable_parameters")
-        return row_of(entry) | {self.metric: score} | {name: summary.get(name, math.nan) for name in more}
+        return super()._row(entry) | {self.metric: score} | {key: summary.get(key, math.nan) for key in more}
 
     def _notes(self) -> list[str]:
         costs = [summary["cost"] for summary in self.summaries.values()]
-        assumed = sorted(
-            {dollars(cost["rate_per_hour_usd"]) for cost in costs if cost.get("rate_source") == "assumed"}
-        )
+        rates = {dollars(cost["rate_per_hour_usd"]) for cost in costs if cost.get("rate_source") == "assumed"}
         notes = [f"* On the Pareto frontier of quality, cost and energy. Quality is {self.quality}."]
-        if assumed:
-            notes.append(
-                f"A rate of {' or '.join(assumed)} an hour is assumed. Set monitoring.cost.rate_per_hour_usd."
-            )
+        if assumed := " or ".join(sorted(rates)):
+            notes.append(f"A rate of {assumed} an hour is assumed. Set monitoring.cost.rate_per_hour_usd.")
         return notes + [f"Warning: {warning}" for warning in self.warnings]
 
     def __repr__(self) -> str:
@@ -135,14 +131,12 @@ class _Shown(pydantic.BaseModel, defer_build=True):
 
 # %% ../../nbs/15_efficiency/05_comparing.ipynb #6a0903ac
 def _finished(runs: Iterable[PathLike]) -> tuple[dict[str, dict[str, Any]], list[str]]:
-    summaries, left_out = {}, []
+    summaries, left_out, needed = {}, [], ("final", "cost", "energy", "paradigm", "hardware")
     for run in {run.path.resolve(): run for run in map(Run, runs)}.values():
         name, summary = near(run.path), run.summary
         if summary.get("status") != "completed":
             left_out.append(f"{name} has not completed, and is left out.")
-        elif not all(
-            isinstance(summary.get(key), dict) for key in ("final", "cost", "energy", "paradigm", "hardware")
-        ):
+        elif not all(isinstance(summary.get(key), dict) for key in needed):
             left_out.append(f"{name} has no record of its cost, and is left out.")
         else:
             parse_settings(_Shown, summary | summary["cost"], f"{name}/summary.json")

@@ -7,14 +7,13 @@ __all__ = ['write_report']
 
 # %% ../../nbs/14_monitor/03_report.ipynb #a832adb1
 import base64
-import io
 from collections import Counter
 from typing import Any
 
 import jinja2
 
 from ..base.files import read_text, write_text
-from .plots import draw
+from .plots import curves_png
 from .run import Run, facts
 from .snapshot import epoch_table
 
@@ -66,13 +65,12 @@ def _confusion(summary: dict[str, Any]) -> dict[str, Any]:
 # %% ../../nbs/14_monitor/03_report.ipynb #1ae5536e
 def write_report(run: Run) -> None:
     "Write `report.html` in the run's folder."
-    image, summary = io.BytesIO(), run.summary
-    draw(run.records).savefig(image, format="png", dpi=130, metadata={"Software": None})
+    summary = run.summary
     page = jinja2.Template(_PAGE, autoescape=True).render(
         name=summary["name"] or run.path.resolve().name,
         description=summary["description"],
         facts=facts(run),
-        curves=base64.b64encode(image.getvalue()).decode(),
+        curves=base64.b64encode(curves_png(run.records, dpi=130)).decode(),
         epochs=epoch_table(run.snapshot(), summary["unit"]),
         alerts=[record for record in run.records if "alert" in record or "skipped" in record][:100],
         manifest=read_text(run.path / "manifest.yaml", limit=1_000_000),

@@ -6,6 +6,7 @@
 __all__ = ['sparkline', 'pace', 'view', 'watch']
 
 # %% ../../nbs/14_monitor/04_terminal.ipynb #963f06cd
+import itertools
 import math
 import time
 from collections.abc import Sequence
@@ -26,12 +27,10 @@ from .snapshot import epoch_table
 
 # %% ../../nbs/14_monitor/04_terminal.ipynb #e85f98c4
 def sparkline(values: Sequence[float], width: int = 60) -> str:
-    "A curve as one line of text. A stretch with no finite value shows as `!`."
+    "A curve as one line of text. A part with no finite value shows as `!`."
     count = min(width, len(values))
-    parts = [
-        list(filter(math.isfinite, values[len(values) * i // count : len(values) * (i + 1) // count]))
-        for i in range(count)
-    ]
+    edges = [len(values) * i // (count or 1) for i in range(count + 1)]
+    parts = [list(filter(math.isfinite, values[a:b])) for a, b in itertools.pairwise(edges)]
     means = [fmean(part) for part in parts if part] or [0.0]
     low, span = min(means), max(means) - min(means) or 1
     return "".join("▁▂▃▄▅▆▇█"[round(7 * (fmean(part) - low) / span)] if part else "!" for part in parts)
@@ -45,9 +44,7 @@ def pace(steps: Sequence[Record], total_steps: float) -> tuple[float, float]:
 
 
 def _progress(run: Run, summary: dict[str, Any]) -> dict[str, str]:
-    steps = run.steps
-    total = summary["total_steps"]
-    running = run.status == "running"
+    steps, total = run.steps, summary["total_steps"]
     if not steps:
         return {}
     speed, left = pace(steps, total or 0)
@@ -58,27 +55,23 @@ def _progress(run: Run, summary: dict[str, Any]) -> dict[str, str]:
     lines["loss"] = f"{steps[-1]['loss']:.4f}  {sparkline([step['loss'] for step in steps], 50)}"
     if validations := run.validations:
         lines["validation"] = scores(validations[-1])
-    if running:
+    if run.status == "running":
         lines["time left"] = clock(left if total else max(0, summary["deadline"] - time.time()))
         with suppress(psutil.Error, AttributeError):
             lines["memory"] = f"{find_process(summary['process']).memory_info().rss / 1e9:.2f} GB"
     return lines
 
-
+# %% ../../nbs/14_monitor/04_terminal.ipynb #186035c5
 def view(run: Run) -> Group:
     "The run as it stands, ready for `rich` to print."
-    with relying_on(f"The run in {run.path}"):
-        return _view(run, run.summary)
-
-
-def _view(run: Run, summary: dict[str, Any]) -> Group:
-    lines = {"run": str(run.path)} | facts(run) | _progress(run, summary)
-    if lines["status"].startswith("dead"):
-        lines["status"] = "dead: its process is gone. Continue it with `entrenar train --resume`."
     top = Table.grid(padding=(0, 2))
-    for name, text in lines.items():
-        top.add_row(Text(name, "bold"), Text(printable(text)))
-    headings, *rows = epoch_table(run.snapshot(), summary["unit"])
+    with relying_on(f"The run in {run.path}"):
+        lines = {"run": str(run.path)} | facts(run) | _progress(run, summary := run.summary)
+        if lines["status"].startswith("dead"):
+            lines["status"] = "dead: its process is gone. Continue it with `entrenar train --resume`."
+        for name, text in lines.items():
+            top.add_row(Text(name, "bold"), Text(printable(text)))
+        headings, *rows = epoch_table(run.snapshot(), summary["unit"])
     epochs = Table(*headings, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     for row in rows[-10:]:
         epochs.add_row(*row)

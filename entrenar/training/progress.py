@@ -6,7 +6,6 @@
 __all__ = ['Records', 'unit_of', 'Progress', 'in_notebook', 'LivePlot', 'TensorBoard']
 
 # %% ../../nbs/17_training/06_progress.ipynb #2cfa40c3
-import io
 import math
 import sys
 import time
@@ -21,7 +20,7 @@ from rich.console import Console
 
 from ..base.errors import InputError, clock, say, unheard
 from ..base.files import PathLike, remove
-from ..monitor.plots import draw
+from ..monitor.plots import curves_png
 from ..monitor.run import Record, scores
 from ..monitor.terminal import pace
 from .loop import Callback, Trainer
@@ -37,9 +36,8 @@ class Progress(Callback):
 
     def __init__(self) -> None:
         columns = progress.BarColumn(bar_width=20), progress.TextColumn("{task.description}", markup=False)
-        self._bar = progress.Progress(
-            *columns, console=Console(stderr=True, force_jupyter=False), redirect_stdout=False
-        )
+        console = Console(stderr=True, force_jupyter=False)
+        self._bar = progress.Progress(*columns, console=console, redirect_stdout=False)
         self._recent: deque[Record] = deque(maxlen=20)
         self._shown = {"step": -math.inf, "validation": -math.inf}
 
@@ -101,12 +99,12 @@ class LivePlot(Callback):
         from IPython.display import Image, display
 
         if trainer.finished or time.monotonic() >= self._next:
-            began, image = time.monotonic(), io.BytesIO()
-            draw(self._records() if self._records else trainer.history).savefig(image, format="png", dpi=80)
+            began = time.monotonic()
+            image = Image(curves_png(self._records() if self._records else trainer.history, dpi=80))
             if self._handle is None:
-                self._handle = display(Image(image.getvalue()), display_id=True)
+                self._handle = display(image, display_id=True)
             else:
-                self._handle.update(Image(image.getvalue()))
+                self._handle.update(image)
             self._next = time.monotonic() + 20 * (time.monotonic() - began)
 
 # %% ../../nbs/17_training/06_progress.ipynb #2c9b719b
@@ -121,10 +119,8 @@ class TensorBoard(Callback):
             raise InputError(
                 "TensorBoard logs need the tensorboard package. Run `pip install tensorboard`."
             ) from None
-        self._folder = Path(folder)
-        self._records = records
-        self._event = event_pb2.Event
-        self._open = EventFileWriter
+        self._folder, self._records = Path(folder), records
+        self._event, self._open = event_pb2.Event, EventFileWriter
         self._writer: Any = None
 
     def on_start(self, trainer: Trainer) -> None:
@@ -136,12 +132,9 @@ class TensorBoard(Callback):
             self.on_log(trainer, record)
 
     def on_log(self, trainer: Trainer, record: Record) -> None:
-        values = [
-            {"tag": k, "simple_value": v} for k, v in record.items() if k != "step" and isinstance(v, Real)
-        ]
-        self._writer.add_event(
-            self._event(wall_time=time.time(), step=record["step"], summary={"value": values})
-        )
+        numbers = {name: x for name, x in record.items() if name != "step" and isinstance(x, Real)}
+        summary = {"value": [{"tag": name, "simple_value": x} for name, x in numbers.items()]}
+        self._writer.add_event(self._event(wall_time=time.time(), step=record["step"], summary=summary))
 
     def on_end(self, trainer: Trainer) -> None:
         if self._writer is not None:

@@ -28,7 +28,7 @@ from ..base.memory import peak_memory
 from ..data.batches import Batch, Dataset
 from ..data.loader import Loader, split_keeping
 from ..distributed.buckets import Replicated
-from ..distributed.sharding import STRATEGIES
+from ..distributed.sharding import STRATEGIES, ShardedGradients
 from ..distributed.world import World
 from ..evaluation.held_out import Metric, Tally, named_metrics, tally
 from ..evaluation.objective import Objective, Sums, added, held_out_objective
@@ -68,7 +68,7 @@ class Rank:
     "One process's trainer, and the `shards` that say what it holds of the model."
 
     trainer: Trainer
-    shards: Replicated
+    shards: Replicated | ShardedGradients
     world: World
     between_orders: bool = True
 
