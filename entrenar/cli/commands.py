@@ -64,10 +64,7 @@ def _print(facts: Mapping[str, Any], as_json: bool = False) -> None:
     from entrenar.base.files import to_json
 
     width = min(30, max(map(len, facts)))
-    lines = [
-        f"{name:{width}}  {f'{value:.6g}' if isinstance(value, float) else value}"
-        for name, value in facts.items()
-    ]
+    lines = [f"{name:{width}}  {f'{x:.6g}' if isinstance(x, float) else x}" for name, x in facts.items()]
     print(to_json(dict(facts)) if as_json else printable("\n".join(lines)))
 
 # %% ../../nbs/20_cli/05_commands.ipynb #40ae306b
@@ -200,15 +197,16 @@ def evaluate(
 
     Example: entrenar eval runs/support --data val.jsonl
     """
-    from entrenar.cli.scoring import score
+    from entrenar.cli.data import rows_for, run_behind
+    from entrenar.models import load_model
+    from entrenar.run.task import task_for
 
-    fields: dict[str, Any] = {
-        "max_length": max_length,
-        "input_column": input_column,
-        "output_column": output_column,
-    }
-    fields["ignore_columns"] = ignore_columns.split(",") if ignore_columns else None
-    _print(score(model, adapter, data, reading, device, **fields), as_json)
+    ignored = ignore_columns.split(",") if ignore_columns else None
+    flags = {"max_length": max_length, "input_column": input_column, "output_column": output_column}
+    given = {name: x for name, x in (flags | {"ignore_columns": ignored}).items() if x is not None}
+    rows = rows_for(run := run_behind(model, adapter), data, **reading)
+    loaded = load_model(model, adapter).to(device)
+    _print(task_for(loaded, run).score(loaded, rows, run, given), as_json)
 
 # %% ../../nbs/20_cli/05_commands.ipynb #dc4c81ad
 @app.command(short_help="Stream a model's answer to a prompt.")
@@ -239,13 +237,10 @@ def generate(
     if not isinstance(loaded := load_model(model, adapter), CausalLM):
         raise InputError(f"{model} predicts classes or numbers, and writes no text. Use `entrenar predict`.")
     prompt = prompt.encode(errors="replace").decode()
-    chat = (
-        prompt
-        if system is None
-        else [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
-    )
+    chat: Any = [{"role": "system", "content": system}, {"role": "user", "content": prompt}]
+    sampling: dict[str, Any] = {"temperature": temperature, "top_p": top_p, "seed": seed}
     for piece in loaded.to(device).stream(
-        chat, max_tokens, temperature=temperature, top_p=top_p, seed=seed, stop=stop
+        prompt if system is None else chat, max_tokens, stop=stop, **sampling
     ):
         print(printable(piece), end="", flush=True)
     print()
@@ -272,7 +267,7 @@ def predict(
 
     Example: entrenar predict runs/penguins --data new.csv -o predicted.csv
     """
-    from entrenar.cli.scoring import write_predictions
+    from entrenar.cli.predicting import write_predictions
 
     count = write_predictions(model, adapter, data, reading, device, input_column, output, force)
     say(f"Wrote {count:,} rows to {output}.")

@@ -52,17 +52,9 @@ def _rows_to_check_on(
 
 # %% ../../nbs/20_cli/03_exporting.ipynb #990967e7
 def export(
-    source: str,
-    adapter: str | None,
-    output: Path,
-    type: str | None,
-    data: Sources | None,
-    force: bool,
-    as_json: bool,
-    adapter_only: bool = False,
-    every_tensor: bool = False,
-    **reading: Any,
-) -> None:
+    source: str, adapter: str | None, output: Path, type: str | None, data: Sources | None, force: bool,
+    as_json: bool, adapter_only: bool = False, every_tensor: bool = False, **reading: Any,
+) -> None:  # fmt: skip
     "Load a model, export it, print the report, and say how to run the result."
     model = load_model(source, adapter)
     write = export_adapter if adapter_only else export_model

@@ -61,14 +61,10 @@ def _gguf(path: Path) -> dict[str, Any]:
     file = Gguf(path)
     architecture = file.metadata.get("general.architecture")
     is_adapter = file.metadata.get("general.type") == "adapter"
-    found = {"kind": "GGUF adapter" if is_adapter else "GGUF model", "architecture": architecture} | _tensors(
-        file.tensors
-    )
-    found |= {
-        key: value
-        for key, value in file.metadata.items()
-        if key.startswith((f"{architecture}.", "adapter.")) and not isinstance(value, list)
-    }
+    found = {"kind": "GGUF adapter" if is_adapter else "GGUF model", "architecture": architecture}
+    found |= _tensors(file.tensors)
+    own = f"{architecture}.", "adapter."
+    found |= {key: x for key, x in file.metadata.items() if key.startswith(own) and not isinstance(x, list)}
     try:
         if not is_adapter:
             config_in(file)
@@ -81,19 +77,16 @@ def _gguf(path: Path) -> dict[str, Any]:
 def _model(folder: Path) -> dict[str, Any]:
     config = read_json(folder / "config.json")
     sizes = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads vocab_size max_position_embeddings layers"
-    found = {"kind": "model", "architecture": config.get("model_type")} | _tensors(
-        unpacked(config, read_weights(folder), folder)
-    )
+    found = {"kind": "model", "architecture": config.get("model_type")}
+    found |= _tensors(unpacked(config, read_weights(folder), folder))
     found |= {name: config[name] for name in sizes.split() if name in config}
     try:
         settings = architecture_of(config, "cannot be run").settings_type.read(plain_config(config), folder)
         if isinstance(classes := config.get("id2label"), dict) and len(classes) > 1:
             found["classes"] = len(classes)
         if features := getattr(settings, "features", None):
-            found |= {
-                "predicts": f"{features.target.name} ({features.task})",
-                "from": ", ".join(f"{c.name} ({c.kind})" for c in features.inputs),
-            }
+            found["predicts"] = f"{features.target.name} ({features.task})"
+            found["from"] = ", ".join(f"{c.name} ({c.kind})" for c in features.inputs)
     except InputError as error:
         found["note"] = str(error)
     if (folder / "tokenizer.json").exists():
@@ -103,24 +96,23 @@ def _model(folder: Path) -> dict[str, Any]:
 # %% ../../nbs/20_cli/04_inspecting.ipynb #e40d49ff
 def _adapter(folder: Path) -> dict[str, Any]:
     config = read_json(folder / peft.CONFIG)
-    names = {
-        "base_model_name_or_path": "base model",
-        "r": "rank",
-        "lora_alpha": "alpha",
-        "lora_dropout": "dropout",
-    }
-    names |= {name: name for name in ("target_modules", "modules_to_save", "use_rslora", "use_dora")}
-    return (
-        {"kind": "adapter"}
-        | {names[key]: config[key] for key in names if config.get(key)}
-        | _tensors(Safetensors(folder / peft.WEIGHTS))
-    )
+    names = {"base_model_name_or_path": "base model", "r": "rank"}
+    keys = [
+        *names,
+        "lora_alpha",
+        "lora_dropout",
+        "target_modules",
+        "modules_to_save",
+        "use_rslora",
+        "use_dora",
+    ]
+    settings = {names.get(key, key.removeprefix("lora_")): config[key] for key in keys if config.get(key)}
+    return {"kind": "adapter"} | settings | _tensors(Safetensors(folder / peft.WEIGHTS))
 
 # %% ../../nbs/20_cli/04_inspecting.ipynb #28275a8f
 def _cell(value: Any) -> Any:
-    return (
-        json.dumps(value, ensure_ascii=False, default=str)[:200] if isinstance(value, list | dict) else value
-    )
+    nested = isinstance(value, list | dict)
+    return json.dumps(value, ensure_ascii=False, default=str)[:200] if nested else value
 
 
 def _column(sample: Table, name: str) -> str:
@@ -142,10 +134,8 @@ def _data(source: Rows) -> dict[str, Any]:
     found = {"kind": "data", "format": ", ".join(sorted(source.formats))}
     if found["format"] == "text":
         return found | {"characters": f"{sum(len(row.fields['text']) for row in rows):,}"}
-    sample = Table(
-        (Row({k: _cell(v) for k, v in r.fields.items()}, r.place) for r in itertools.islice(rows, 10_000)),
-        source,
-    )
+    first = itertools.islice(rows, 10_000)
+    sample = Table((Row({k: _cell(v) for k, v in r.fields.items()}, r.place) for r in first), source)
     found["rows"] = f"{len(sample) + sum(1 for _ in counted(rows, 'Reading further rows')):,}"
     if (target := find_name("label", sample.columns)) and guess_type(sample.present[target]) == "categorical":
         warn_of_spellings([sample], target, ())
@@ -156,10 +146,8 @@ def _data(source: Rows) -> dict[str, Any]:
 # %% ../../nbs/20_cli/04_inspecting.ipynb #342a81d7
 def _is_data(path: Path, source: str) -> bool:
     if path.is_dir():
-        ours = any(
-            (path / name).exists() for name in ("summary.json", "config.json", peft.CONFIG, "tokenizer.json")
-        )
-        return not ours and any(map(named_format, path.rglob("*")))
+        ours = "summary.json", "config.json", peft.CONFIG, "tokenizer.json"
+        return not any((path / name).exists() for name in ours) and any(map(named_format, path.rglob("*")))
     if path.is_file():
         return not is_gguf(path) and path.suffix != ".safetensors"
     return bool(source.startswith("hf://datasets/") or is_pattern(path) or named_format(path))

@@ -34,10 +34,8 @@ def _answers(found: Any, budget: float | None, quality: float | None) -> dict[st
     if budget is not None:
         answers["best_for_budget"] = f"Best for at most ${budget:g}", found.best_for_budget(budget)
     if quality is not None:
-        answers["cheapest_for_quality"] = (
-            f"Cheapest with quality {quality:g} or more",
-            found.cheapest_for_quality(quality),
-        )
+        question = f"Cheapest with quality {quality:g} or more"
+        answers["cheapest_for_quality"] = question, found.cheapest_for_quality(quality)
     return answers
 
 

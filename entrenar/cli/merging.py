@@ -30,9 +30,8 @@ def _numbers(text: str) -> list[float]:
 
 def _is_recipe(source: str) -> bool:
     named = source.lower().endswith((".yml", ".yaml")) and not os.path.isdir(source)
-    return named or (
-        os.path.isfile(source) and not source.lower().endswith((".gguf", ".safetensors", ".bin"))
-    )
+    is_weights = source.lower().endswith((".gguf", ".safetensors", ".bin"))
+    return named or (os.path.isfile(source) and not is_weights)
 
 
 def _rows(data: list[str], flags: dict[str, Any]) -> list[Any]:
@@ -117,9 +116,7 @@ def merge(
     if any(map(_is_recipe, models)) and len(models) > 1:
         raise InputError("Give one recipe, or only models. The recipe names its own.")
     rows = _rows(data or [], reading)
-    parameters: dict[str, Any] = {
-        key: value for key, value in {"density": density, "t": t}.items() if value is not None
-    }
+    parameters: dict[str, Any] = {k: x for k, x in {"density": density, "t": t}.items() if x is not None}
     made = merge_models(
         models[0] if _is_recipe(models[0]) else models, output, method=method, base=base,
         weights=None if weights is None else _numbers(weights), dtype=dtype, rank=rank, seed=seed,

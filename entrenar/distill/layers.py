@@ -18,22 +18,16 @@ class LayerMatch(nn.Module):
     "Settings for matching hidden states. Each of `pairs` is a student's layer and a teacher's, numbered from 0."
 
     def __init__(
-        self,
-        pairs: Sequence[Sequence[int]] | None = None,
-        *,
-        loss: str = "cosine",
-        weight: float = 1.0,
+        self, pairs: Sequence[Sequence[int]] | None = None, *, loss: str = "cosine", weight: float = 1.0,
         progressive: bool = True,
-    ) -> None:
+    ) -> None:  # fmt: skip
         if loss not in ("mse", "cosine"):
             raise InputError(f"Layers are matched by 'mse' or 'cosine', not {loss!r}.")
         self.pairs = sorted(map(tuple, pairs or ()))
-        self.loss = loss
-        self.weight = weight
-        self.progressive = progressive
+        self.loss, self.weight, self.progressive = loss, weight, progressive
 
     def fit_to(self, student: Sequence[int], teacher: Sequence[int]) -> None:
-        "Settle the pairs and make the projections, given the width of each model's layers."
+        "Choose the pairs and make the projections, given the width of each model's layers."
         if not student or not teacher:
             raise InputError("Matching layers needs a hidden layer in both the student and the teacher.")
         self.pairs = self.pairs or [
@@ -56,11 +50,9 @@ class LayerMatch(nn.Module):
 
     def forward(self, student: Sequence[Tensor], teacher: Sequence[Tensor], done: float = 1.0) -> Tensor:
         "The sum over tokens of the mean distance of the pairs that have joined, when a share `done` of the run is over."
-        count = (
-            min(len(self.pairs), 1 + int(done * len(self.pairs) + 1e-9))
-            if self.progressive
-            else len(self.pairs)
-        )
+        count = len(self.pairs)
+        if self.progressive:
+            count = min(count, 1 + int(done * count + 1e-9))
         joined = zip(self.pairs[:count], self.projections)
         distances = [self._distance(project(student[s]), teacher[t]).sum() for (s, t), project in joined]
         return sum(distances[1:], distances[0]) * (self.weight / count)

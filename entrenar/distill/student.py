@@ -22,18 +22,17 @@ from ..evaluation.objective import Objective
 from ..kernels import Array
 
 # %% ../../nbs/13_distill/04_student.ipynb #48194285
-def _faculty(teachers: Any, student: Any, temperature: float, alpha: float) -> list[Any]:
+def _prepared(teachers: Any, student: Any, temperature: float, alpha: float) -> list[Any]:
     given = teachers if isinstance(teachers, Sequence) else [teachers]
-    faculty = [Teacher(t) if isinstance(t, nn.Module) else copy.copy(t) for t in given]
-    if not (
-        0 <= alpha <= 1 and 0 < temperature < math.inf and min((t.weight for t in faculty), default=0) > 0
-    ):
+    copies = [Teacher(t) if isinstance(t, nn.Module) else copy.copy(t) for t in given]
+    lightest = min((teacher.weight for teacher in copies), default=0)
+    if not (0 <= alpha <= 1 and 0 < temperature < math.inf and lightest > 0):
         raise InputError(
             "Distillation needs a teacher, weights and a temperature above 0, and an alpha from 0 to 1."
         )
-    for teacher in faculty:
-        teacher.meet(student, temperature)
-    return faculty
+    for teacher in copies:
+        teacher.prepare(student, temperature)
+    return copies
 
 
 def _at_targets(states: Any, batch: Any) -> list[Tensor]:
@@ -49,7 +48,7 @@ class Distiller(nn.Module, Objective):
         self, student: Any, teachers: Any, temperature: float = 2.0, alpha: float = 0.5, *,
         layers: LayerMatch | None = None,
     ) -> None:  # fmt: skip
-        self.teachers: list[Teacher | CachedTeacher] = _faculty(teachers, student, temperature, alpha)
+        self.teachers: list[Teacher | CachedTeacher] = _prepared(teachers, student, temperature, alpha)
         self.student, self.temperature, self.alpha, self.layers = student, temperature, alpha, layers
         self._width = real_width(student)
         if layers is not None:
@@ -80,7 +79,7 @@ class Distiller(nn.Module, Objective):
             return self.student.loss(batch)
         ours, theirs = (None, None) if self.layers is None else (list[Tensor](), list[Tensor]())
         whole = sum(teacher.weight for teacher in self.teachers)
-        asked = [(teacher.weight / whole, teacher.consider(batch, theirs)) for teacher in self.teachers]
+        asked = [(teacher.weight / whole, teacher.log_probs(batch, theirs)) for teacher in self.teachers]
 
         def score(chunk: slice, logits: Array) -> Any:
             targets = [(weight, log_probs(chunk)) for weight, log_probs in asked]

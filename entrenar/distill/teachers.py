@@ -71,19 +71,18 @@ class Teacher:
     weight: float = 1.0
     dataset: Dataset | None = None
 
-    def meet(self, student: Any, temperature: float) -> None:
+    def prepare(self, student: Any, temperature: float) -> None:
         "Get ready to teach this student, or refuse."
         self._columns = columns_for(self.model, student)
         self._temperature = temperature
 
-    def consider(self, batch: Any, states: list[Tensor] | None = None) -> ChunkLogProbs:
+    def log_probs(self, batch: Any, states: list[Tensor] | None = None) -> ChunkLogProbs:
         "A function that gives its log-probabilities for any run of the batch's targets."
+        own = batch if self.dataset is None else self.dataset.batch(batch.rows)
         with no_grad(), nn.module.evaluating(self.model):
-            hidden = self.model.hidden_states(
-                batch if self.dataset is None else self.dataset.batch(batch.rows), states
-            )
+            hidden = self.model.hidden_states(own, states)
 
-        def log_probs(chunk: slice) -> TeacherLogProbs:
+        def of_chunk(chunk: slice) -> TeacherLogProbs:
             with no_grad(), nn.module.evaluating(self.model.head):
                 logits = self.model.head(hidden[chunk]).data[:, self._columns]
             _, log_q = soften(logits, self._temperature)
@@ -93,4 +92,4 @@ class Teacher:
                 )
             return TeacherLogProbs(log_q)
 
-        return log_probs
+        return of_chunk

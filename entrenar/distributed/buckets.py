@@ -68,9 +68,9 @@ class Bucket:
 class GradientHooks:
     "Until they are removed, each parameter that gets a gradient is passed to `hook`, and noted in `used`."
 
-    def __init__(self, parameters: Iterable[Parameter], hook: Callable[[Parameter], None]) -> None:
+    def __init__(self, parameters: Iterable[Any], hook: Callable[[Parameter], None]) -> None:
         self.used, self._hook = set[Parameter](), hook
-        self._rules: dict[Any, Any] = {parameter: parameter._node.rule for parameter in parameters}
+        self._rules = {parameter: parameter._node.rule for parameter in parameters}
         for parameter in self._rules:
             parameter._node.rule = functools.partial(self._receive, parameter)
 

@@ -91,8 +91,7 @@ class Equivalence(_Switch):
 
     @pydantic.model_validator(mode="after")
     def _bounds_in_order(self) -> "Equivalence":
-        least = self.expected_speedup_min or 0
-        most = self.expected_speedup_max
+        least, most = self.expected_speedup_min or 0, self.expected_speedup_max
         if most is not None and least > most:
             raise ValueError("expected_speedup_min is above expected_speedup_max. Swap them.")
         return self

@@ -28,8 +28,7 @@ Finding = tuple[float | None, float, str]  # the value, the limit, and both in w
 
 def _critical_path(traces: Sequence[Trace], rule: Assertion) -> Finding:
     worst = max((trace.totals for trace in traces), key=lambda totals: totals.critical_path_ns)
-    value = worst.critical_path_ns / 1e6
-    limit = rule.max_duration_ms
+    value, limit = worst.critical_path_ns / 1e6, rule.max_duration_ms
     return value, limit, f"{value:,.1f} ms in step {worst.slowest_step}, at most {limit:,.10g}"
 
 
@@ -40,9 +39,8 @@ def _span_count(traces: Sequence[Trace], rule: Assertion) -> Finding:
 
 
 def _memory_usage(traces: Sequence[Trace], rule: Assertion) -> Finding:
-    field, word = (
-        ("rss_bytes", "resident") if rule.tracking_mode == "rss" else ("allocated_bytes", "allocated")
-    )
+    rss = rule.tracking_mode == "rss"
+    field, word = ("rss_bytes", "resident") if rss else ("allocated_bytes", "allocated")
     if not (value := max(getattr(trace.totals, field) or 0 for trace in traces)):
         return None, rule.max_bytes, f"the trace has no measure of the bytes {word}"
     return value, rule.max_bytes, f"{value:,} bytes {word}, at most {rule.max_bytes:,.0f}"

@@ -149,9 +149,8 @@ class GpuInfo(ComputeDevice):
         found = []
         with nvml() as driver:
             for index, card in enumerate(visible_cards(driver)):
-                found.append(
-                    cls(driver.nvmlDeviceGetName(card), driver.nvmlDeviceGetMemoryInfo(card).total, index)
-                )
+                name, memory = driver.nvmlDeviceGetName(card), driver.nvmlDeviceGetMemoryInfo(card)
+                found.append(cls(name, memory.total, index))
         return found
 
     @classmethod

@@ -130,9 +130,7 @@ def _same_writes(ours: Sequence[Trace], golden: Sequence[Trace]) -> tuple[bool, 
 
 
 def _same_files(ours: Sequence[Trace], golden: Sequence[Trace]) -> tuple[bool, str]:
-    a, b = (
-        {name for t in traces for name in (*t.totals.opened, *t.totals.written)} for traces in (ours, golden)
-    )
+    a, b = ({name for t in run for name in (*t.totals.opened, *t.totals.written)} for run in (ours, golden))
     differences = ("also opens", a - b), ("no longer opens", b - a)
     changes = [f"{word} {', '.join(sorted(names)[:5])}" for word, names in differences if names]
     return a == b, "; ".join(changes) or f"the same {len(a):,} files"
@@ -148,20 +146,16 @@ def _same_allocation(ours: Sequence[Trace], golden: Sequence[Trace]) -> tuple[bo
 # %% ../../nbs/15_efficiency/08_golden.ipynb #1b5f77da
 def _speedup(ours: Results, golden: Results, settings: Equivalence) -> Outcome:
     low, middle, high = (then / max(now, 1e-9) for then, now in zip(golden.seconds, ours.seconds[::-1]))
-    least = settings.expected_speedup_min or 0
-    most = settings.expected_speedup_max
+    least, most = settings.expected_speedup_min or 0, settings.expected_speedup_max
     bounds = f"at least {least:g}" if most is None else f"{least:g} to {most:g}"
     message = f"{middle:.2f} times as fast ({low:.2f} to {high:.2f}), expected {bounds}"
-    return verdict(
-        "speed-up", "semantic_equivalence", high >= least and (most is None or low <= most), message, middle
-    )
+    passed = high >= least and (most is None or low <= most)
+    return verdict("speed-up", "semantic_equivalence", passed, message, middle)
 
 # %% ../../nbs/15_efficiency/08_golden.ipynb #5d3532fb
 def against_golden(run: Path, traces: Sequence[Trace], settings: Equivalence) -> Iterator[Outcome]:
     "Each comparison that the settings ask for."
-    folder = Path(settings.baseline_dir)
-    kind = "semantic_equivalence"
-    least = settings.min_confidence
+    folder, kind, least = Path(settings.baseline_dir), "semantic_equivalence", settings.min_confidence
     golden = read_traces(folder)
     share = matching_share(traces, golden)
     yield verdict("matching spans", kind, share >= least, f"{share:.1%}, at least {least:.1%}", share, least)

@@ -83,9 +83,7 @@ class EnergyMetrics:
         cls, readings: Iterable[tuple[float, float]], samples: int = 0, *, carbon_kg_per_kwh: float = CARBON_KG_PER_KWH
     ) -> "EnergyMetrics":  # fmt: skip
         "From pairs of seconds and watts, in order of time."
-        points = [
-            (amount("A reading's time", time), amount("A reading's power", watts)) for time, watts in readings
-        ]
+        points = [(amount("A reading's time", t), amount("A reading's power", w)) for t, w in readings]
         pieces = [(t1 - t0, (w0 + w1) / 2) for (t0, w0), (t1, w1) in itertools.pairwise(points)]
         if any(seconds < 0 for seconds, _ in pieces):
             raise InputError("The readings go back in time. Give (seconds, watts) pairs in order.")

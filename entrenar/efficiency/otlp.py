@@ -62,9 +62,8 @@ def exporter_for(settings: Otlp) -> Any:
         raise InputError(f"[otlp] endpoint is not a URL ({error}). Mend it.") from None
     timeout = None if _variable("TIMEOUT") else 5
     if "endpoint" in settings.model_fields_set:
-        return OTLPSpanExporter(
-            settings.endpoint.rstrip("/") + "/v1/traces" if bare else settings.endpoint, timeout=timeout
-        )
+        url = settings.endpoint.rstrip("/") + "/v1/traces" if bare else settings.endpoint
+        return OTLPSpanExporter(url, timeout=timeout)
     if (protocol := _variable("PROTOCOL").strip().lower()) not in ("", "http/protobuf"):
         raise InputError(
             f"OTEL_EXPORTER_OTLP_PROTOCOL asks for {brief(protocol)}, and spans go only as http/protobuf. "

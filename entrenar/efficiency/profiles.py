@@ -43,8 +43,7 @@ def op_rows(trace: Trace) -> list[dict[str, Any]]:
     "The mean calls and milliseconds of each operation in a sampled step, the dearest first."
     steps = list(trace.steps().values())
     steps = steps[1:] or steps
-    calls = Counter[str]()
-    times = Counter[tuple[str, str]]()
+    calls, times = Counter[str](), Counter[tuple[str, str]]()
     for span, own in itertools.chain.from_iterable(map(own_times, steps)):
         name = _row_name(span)
         calls[name] += span.kind != "backward"
@@ -66,7 +65,7 @@ def op_text(rows: Sequence[dict[str, Any]]) -> str:
     lines = [["op", "calls", "forward ms", "backward ms", "total ms", "share"]]
     for row in rows:
         times = [
-            f"{row[name]:,.2f}" if row[name] else "" for name in ("forward_ms", "backward_ms", "total_ms")
+            f"{ms:,.2f}" if ms else "" for ms in (row["forward_ms"], row["backward_ms"], row["total_ms"])
         ]
         lines.append([row["op"], f"{row['calls']:,.0f}", *times, f"{row['share']:.1%}"])
     return aligned(lines)
@@ -121,11 +120,10 @@ def path_shares(traces: Sequence[Trace]) -> dict[str, float]:
 # %% ../../nbs/15_efficiency/06_profiles.ipynb #42b10f79
 def _meetings(spans: Sequence[Span]) -> Iterator[tuple[int, int]]:
     "For each collective, the clock before it began and after it ended."
-    earlier: list[Span] = []
-    for span in spans:
+    for i, span in enumerate(spans):
         if span.kind == "communication":
-            yield next((e.clock for e in reversed(earlier[-100:]) if e.end <= span.start), 0), span.clock
-        earlier.append(span)
+            earlier = reversed(spans[max(0, i - 100) : i])
+            yield next((e.clock for e in earlier if e.end <= span.start), 0), span.clock
 
 
 def causal_faults(traces: Sequence[Trace]) -> Iterator[str]:

@@ -55,9 +55,8 @@ def accuracy(labels: Array, outputs: Array) -> float:
 def _share(labels: Array, outputs: Array, of_chosen: float) -> float:
     "Right answers over a blend of how often a class was chosen and how often it was true."
     labels, chosen, classes = _classes(labels, outputs)
-    right, given, true = (
-        np.bincount(x, minlength=classes) for x in (labels[labels == chosen], chosen, labels)
-    )
+    right = np.bincount(labels[labels == chosen], minlength=classes)
+    given, true = np.bincount(chosen, minlength=classes), np.bincount(labels, minlength=classes)
     shares = right / np.maximum(of_chosen * given + (1 - of_chosen) * true, 0.5)
     return float(shares[1] if classes == 2 else shares[given + true > 0].mean())
 
@@ -98,8 +97,7 @@ def auc(labels: Array, outputs: Array) -> float:
 # %% ../../nbs/10_evaluation/00_metrics.ipynb #02fcddfb
 def _errors(labels: Array, outputs: Array) -> Array:
     "[rows, numbers]"
-    labels = np.asarray(labels)
-    outputs = np.asarray(outputs, np.float64)
+    labels, outputs = np.asarray(labels), np.asarray(outputs, np.float64)
     if not labels.size or outputs.size != labels.size:
         raise InputError(f"There are {labels.size} labels and {outputs.size} outputs. Give one for each.")
     return (outputs.reshape(labels.shape) - labels).reshape(len(labels), -1)
@@ -119,9 +117,8 @@ def r2(labels: Array, outputs: Array) -> float:
     "The coefficient of determination."
     unexplained = np.square(_errors(labels, outputs)).mean(0)
     variances = np.var(labels, axis=0, dtype=np.float64).ravel()
-    return float(
-        np.mean([1 - left / whole if whole else left == 0 for left, whole in zip(unexplained, variances)])
-    )
+    scores = [1 - left / whole if whole else left == 0 for left, whole in zip(unexplained, variances)]
+    return float(np.mean(scores))
 
 
 METRICS: dict[str, Callable[[Array, Array], float]] = {

@@ -56,9 +56,8 @@ class Objective:
 
     def batches(self, model: Any, loader: Loader, rows: Array) -> list[Batch]:
         "This rank's rows of a step, as micro-batches. It may run the model, as to generate them."
-        sharing = (
-            self.shares_prefixes and isinstance(model, CausalLM) and model.training and model.shares_prefixes
-        )
+        able = isinstance(model, CausalLM) and model.training and model.shares_prefixes
+        sharing = self.shares_prefixes and able
         return loader.micro_batches(rows, self.groups(loader.dataset, rows), shares_prefixes=sharing)
 
     def trained(self, model: Any) -> nn.Module:
@@ -79,9 +78,8 @@ def sums_of(total: Any, count: int, logged: Mapping[str, Any] | None = None) -> 
                 f"An objective cannot log {brief(name)}, which the trainer does. Choose another name."
             )
         values = np.asarray(given.numpy() if isinstance(given, Tensor) else given, np.float64)
-        sums[name] = (
-            (float(values.sum()), values.size) if values.ndim else (float(values * count), int(count))
-        )
+        weight = values.size if values.ndim else int(count)
+        sums[name] = float(values.sum() if values.ndim else values * weight), weight
     return sums
 
 
@@ -160,15 +158,19 @@ class _Around(Objective):
         return self.module
 
 
+def _checked(given: Any) -> Objective:
+    if not isinstance(given, Objective):
+        raise InputError(f"{brief(given)} is not an Objective. Give an instance of a subclass.")
+    return given
+
+
 def objective_for(model: Any, given: Any = None, loss: Loss | None = None) -> Objective:
     "The objective that a model is trained on."
     if given is None:
         return model if isinstance(model, Objective) and loss is None else Supervised(loss)
     if isinstance(given, nn.Module) and not isinstance(given, Objective) and hasattr(given, "loss"):
         return _Around(given)
-    if not isinstance(given, Objective):
-        raise InputError(f"{brief(given)} is not an Objective. Give an instance of a subclass.")
-    if loss is not None and given.validates:
+    if _checked(given).validates and loss is not None:
         raise InputError("The objective has a loss of its own. Leave out `loss`.")
     return given
 
@@ -189,6 +191,4 @@ def objective_named(given: Objective | str | None) -> Objective | None:
         if (found := runpy.run_path(file, run_name=Path(file).stem).get(name)) is None:
             raise InputError(f"objective: {file} defines no {brief(name)}. Name an Objective of that file.")
         found = found() if isinstance(found, type) and issubclass(found, Objective) else found
-    if found is not None and not isinstance(found, Objective):
-        raise InputError(f"{brief(found)} is not an Objective. Give an instance of a subclass.")
-    return found
+    return None if found is None else _checked(found)

@@ -49,13 +49,9 @@ def aliases(**spellings: str) -> BeforeValidator:
 # %% ../../nbs/18_manifest/01_fields.ipynb #9a754108
 def seconds_in(duration: str) -> float:
     "The length of a duration such as 90s, 45m or 2h30m."
-    found = re.fullmatch(
-        r" *".join(rf"(?:(\d+(?:\.\d+)?) *{unit})?" for unit in "dhms"), duration.strip().lower()[:50]
-    )
-    seconds = (
-        sum(float(n or 0) * size for n, size in zip(found.groups(), (86400, 3600, 60, 1))) if found else 0
-    )
-    if not 0 < seconds < 1e9:
+    pattern = " *".join(rf"(?:(\d+(?:\.\d+)?) *{unit})?" for unit in "dhms")
+    counts = found.groups() if (found := re.fullmatch(pattern, duration.strip().lower()[:50])) else ()
+    if not 0 < (seconds := sum(float(n or 0) * size for n, size in zip(counts, (86400, 3600, 60, 1)))) < 1e9:
         raise ValueError("Input should be a length of time, such as 90s, 45m or 2h30m")
     return seconds
 
@@ -96,6 +92,33 @@ _BuiltInTask: Any = Literal[*TASKS]
 TaskName = Annotated[_BuiltInTask, WrapValidator(lambda v, check: v if v in [*TASKS] else check(v)), Name]
 
 # %% ../../nbs/18_manifest/01_fields.ipynb #f391b8a9
+def _refuse(*arguments: Any, **keywords: Any) -> Any:
+    raise TypeError("This value is frozen, since the manifest has been resolved.")
+
+
+class _FrozenList(list[Any]):
+    append = extend = insert = pop = remove = clear = sort = reverse = _refuse
+    __setitem__ = __delitem__ = __iadd__ = __imul__ = _refuse
+
+    def __reduce__(self) -> Any:
+        return list, (list(self),)
+
+
+class _FrozenDict(dict[str, Any]):
+    update = setdefault = pop = popitem = clear = __setitem__ = __delitem__ = __ior__ = _refuse
+
+    def __reduce__(self) -> Any:
+        return dict, (dict(self),)
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, dict):
+        return _FrozenDict({key: _frozen(item) for key, item in value.items()})
+    if isinstance(value, Section):
+        value._freeze()
+    return _FrozenList(map(_frozen, value)) if isinstance(value, list) else value
+
+# %% ../../nbs/18_manifest/01_fields.ipynb #cae2f148
 def section_in(annotation: Any) -> "type[Section] | None":
     "The section that a field's type holds, if it holds one."
     if isinstance(annotation, type) and issubclass(annotation, Section):
@@ -119,27 +142,20 @@ class Section(
 
     def _freeze(self) -> None:
         self._frozen = True
-        for value in vars(self).values():
-            for item in value if isinstance(value, list) else [value]:
-                if isinstance(item, Section):
-                    item._freeze()
+        vars(self).update({name: _frozen(value) for name, value in vars(self).items()})
 
     @pydantic.model_validator(mode="before")
     @classmethod
     def _drop_blanks(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return {} if given == "" else given
-        sections = {
-            name
-            for name, field in cls.model_fields.items()
-            if section_in(field.annotation) and "list[" not in str(field.annotation)
-        }
-        blank = [
-            k
-            for k, v in given.items()
-            if k in cls.model_fields and (v is None or (v == "" and k not in sections))
-        ]
-        return {key: value for key, value in given.items() if key not in blank}
+
+        def is_blank(field: Any, value: Any) -> bool:
+            is_section = section_in(field.annotation) and "list[" not in str(field.annotation)
+            return value is None or (value == "" and not is_section)
+
+        fields = cls.model_fields
+        return {k: v for k, v in given.items() if k not in fields or not is_blank(fields[k], v)}
 
     def _note_edits(self) -> None:
         "Count a default section as set if a program has set a key in it, as in `m.training.epochs = 2`."

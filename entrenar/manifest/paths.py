@@ -30,11 +30,8 @@ def _data_place(given: str | list[str], folder: Path) -> Any:
 
 def _model_place(given: str, folder: Path) -> str:
     "A path, unless it can only be a Hub id. An id that is also a path from the working folder gets its prefix."
-    if (
-        os.path.exists(path := _place(given, folder))
-        or given.startswith(tuple("./~"))
-        or given.endswith(".jinja")
-    ):
+    path = _place(given, folder)
+    if os.path.exists(path) or given.startswith(tuple("./~")) or given.endswith(".jinja"):
         return path
     return f"hf://{given}" if os.path.exists(given) else given
 
@@ -42,13 +39,11 @@ def _model_place(given: str, folder: Path) -> str:
 def _places(m: Manifest) -> Iterator[tuple[Any, str, Callable[[Any, Path], Any]]]:
     yield from ((m.data, name, _data_place) for name in ("train", "source", "val", "test"))
     yield from ((part, "path", _data_place) for stage in m.training.curriculum for part in stage.data)
-    yield from [
-        (m.output, "dir", _place),
-        (m.monitoring, "budgets", _place),
-        (m.lora, "init_from", _model_place),
-    ]
+    yield m.output, "dir", _place
+    yield m.monitoring, "budgets", _place
+    yield m.lora, "init_from", _model_place
     yield from ((m.data, name, _model_place) for name in ("tokenizer", "chat_template"))
-    for model in m.model, *(m.distillation.faculty if m.distillation is not None else []):
+    for model in m.model, *(m.distillation.all_teachers if m.distillation is not None else []):
         yield model, "source", _model_place
 
 
@@ -56,9 +51,8 @@ def anchored(manifest: Manifest, source: PathLike | Mapping[str, Any] | Manifest
     "A copy with absolute paths, and with `output.dir` filled in."
     m = manifest.model_copy(deep=True)
     file = Path(source) if isinstance(source, PathLike) else Path("run")
-    m.output.dir = m.output.dir or "runs/" + (
-        re.sub(r"[^\w.-]+", "-", m.name or "").strip(".-")[:100] or file.stem
-    )
+    stem = re.sub(r"[^\w.-]+", "-", m.name or "").strip(".-")[:100] or file.stem
+    m.output.dir = m.output.dir or f"runs/{stem}"
     for section, name, place in _places(m):
         if given := getattr(section, name, None):
             setattr(section, name, place(given, file.parent))
@@ -82,12 +76,8 @@ def _has_data(name: str, m: Manifest) -> bool:
 
 def missing_files(m: Manifest) -> list[str]:
     "A line for each data or budgets file of an anchored manifest that is not there. The Hub is not asked."
-    missing = [
-        (key, name)
-        for key, source in data_files(m).items()
-        for name in listed(source)
-        if not _has_data(name, m)
-    ]
+    named = [(key, name) for key, source in data_files(m).items() for name in listed(source)]
+    missing = [(key, name) for key, name in named if not _has_data(name, m)]
     if (budgets := m.monitoring.budgets) and not os.path.isfile(budgets):
         missing.append(("monitoring.budgets", budgets))
     return [

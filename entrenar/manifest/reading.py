@@ -63,6 +63,9 @@ def _explain(error: Any) -> str:
     return complaint(error, "should hold keys, indented under it") + main_key(error["loc"])
 
 # %% ../../nbs/18_manifest/11_reading.ipynb #40130379
+_SIDE_OF_A_UNION = re.compile(r"(literal|function-\w+)\[|(bool|str)$")
+
+
 def _entry_on_the_way(values: Any, key: Key) -> tuple[dict[Any, Any], Any]:
     "The deepest mapping that holds a part of `key`, and that part."
     found, place = (values, key[0]), values
@@ -81,11 +84,7 @@ def _valid_part(values: dict[str, Any], faults: dict[Key, str]) -> Manifest:
     except pydantic.ValidationError as report:
         errors = report.errors()
     for error in errors:
-        key = tuple(
-            part
-            for part in error["loc"]
-            if not re.search(r"^(literal|function-\w+)\[|^(bool|str)$", str(part))
-        )
+        key = tuple(part for part in error["loc"] if not _SIDE_OF_A_UNION.match(str(part)))
         if not any(other[: len(key)] == key for other in faults):
             faults[key] = _explain(error)
     for holder, name in [_entry_on_the_way(values, error["loc"]) for error in errors]:

@@ -15,28 +15,20 @@ from .schema import VARIANTS, Manifest
 
 # %% ../../nbs/18_manifest/14_reference.ipynb #5823cf61
 _NUMBER = {"type": "string", "pattern": r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"}
-_ALSO = {
-    "cosine": ["cosine_annealing"],
-    "bfloat16": ["bf16"],
-    "float16": ["fp16"],
-    "1.0": ["1"],
-    "deepspeed": ["zero2"],
-    "fsdp": ["zero3"],
-}
+_ALSO = {"cosine": "cosine_annealing", "bfloat16": "bf16", "float16": "fp16", "1.0": "1"}
+_ALSO |= {"deepspeed": "zero2", "fsdp": "zero3"}
 
 
 def _any_case(names: list[str]) -> dict[str, Any]:
-    names = [*names, *(other for name in names for other in _ALSO.get(name, []))]
+    names = [*names, *(_ALSO[name] for name in names if name in _ALSO)]
     choices = ("".join(f"[{c}{c.upper()}]" if c.isalpha() else c for c in name) for name in names)
     return {"type": "string", "pattern": f"^{'(val_)?' * ('loss' in names)}({'|'.join(choices)})$"}
 
 
 def _other_spellings(node: dict[str, Any]) -> list[Any]:
     if ("enum" in node or "const" in node) and node.get("type") != "integer":
-        return [
-            _any_case(node.get("enum") or [node["const"]]),
-            *[{"const": 1}] * (node.get("const") == "1.0"),
-        ]
+        names = node.get("enum") or [node["const"]]
+        return [_any_case(names), *[{"const": 1}] * (names == ["1.0"])]
     if node.get("type") in ("number", "integer", "string"):
         return [{"type": "number"} if node["type"] == "string" else _NUMBER]
     return [node["items"]] if node.get("type") == "array" and "items" in node else []
@@ -45,11 +37,7 @@ def _other_spellings(node: dict[str, Any]) -> list[Any]:
 def _as_typed(node: Any) -> Any:
     if not isinstance(node, dict):
         return list(map(_as_typed, node)) if isinstance(node, list) else node
-    node = {
-        key: _as_typed(value)
-        for key, value in node.items()
-        if not (key == "title" and isinstance(value, str))
-    }
+    node = {k: _as_typed(v) for k, v in node.items() if not (k == "title" and isinstance(v, str))}
     others = _other_spellings(node)
     notes = {key: node.pop(key) for key in ("description", "default") if key in node and others}
     return notes | {"anyOf": [node, *others]} if others else node
@@ -64,12 +52,8 @@ def json_schema() -> dict[str, Any]:
         {"type": "string"},
         {"type": "object", "additionalProperties": {"type": "number"}},
     ]
-    return {
-        "$schema": "https://json-schema.org/draft/2020-12/schema",
-        "title": "entrenar manifest",
-        **schema,
-        "required": ["model"],
-    }
+    about = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": "entrenar manifest"}
+    return about | schema | {"required": ["model"]}
 
 # %% ../../nbs/18_manifest/14_reference.ipynb #8a784914
 def _kind(node: dict[str, Any]) -> str:
@@ -113,12 +97,9 @@ def reference(section: type[Section] = Manifest, path: str = "") -> Iterator[str
     nodes = section.model_json_schema()["properties"]
     inner = {name: section_in(field.annotation) for name, field in section.model_fields.items()}
     yield f"\n## {f'`{path}`' if path else 'The top level'}\n\n{section.__doc__}\n"
-    if plain := [
-        name for name, field in section.model_fields.items() if not inner[name] or field.description
-    ]:
+    if plain := [name for name in inner if not inner[name] or section.model_fields[name].description]:
         yield from _table(section, path, plain)
     for name, child in inner.items():
         if child:
-            yield from reference(
-                child, f"{path}.{name}".lstrip(".") + "[]" * (nodes[name].get("type") == "array")
-            )
+            brackets = "[]" * (nodes[name].get("type") == "array")
+            yield from reference(child, f"{path}.{name}{brackets}".lstrip("."))

@@ -60,9 +60,5 @@ def with_files(values: Mapping[str, Any]) -> dict[str, Any]:
 # %% ../../nbs/18_manifest/10_rows.ipynb #897f33cf
 def files_from_python(m: Manifest) -> dict[str, str]:
     "The temporary files that hold rows from Python, by their key in `data`."
-    files = {key: getattr(m.data, key) for key in _KEYS}
-    return {
-        key: path
-        for key, path in files.items()
-        if isinstance(path, str) and Path(path).parent.name.startswith(_PREFIX)
-    }
+    files = {key: path for key in _KEYS if isinstance(path := getattr(m.data, key), str)}
+    return {key: path for key, path in files.items() if Path(path).parent.name.startswith(_PREFIX)}

@@ -25,19 +25,14 @@ _PREDICTORS = {
     "encoder": "entrenar.run.tasks.encoder:EncoderTask",
 }
 _A_PREDICTOR = "a BERT-family model, or type: sequential"
+_FOR_CLASSES = ("loss", "accuracy", "precision", "recall", "f1", "auc")
 TASKS = {
     "causal_lm": TaskEntry(
         {"decoder": "entrenar.run.tasks.text:TextTask"},
         "a language model. Choose one as the source, or use type: transformer",
         ("loss", "perplexity", "accuracy"),
     ),
-    "classification": TaskEntry(
-        _PREDICTORS,
-        _A_PREDICTOR,
-        ("loss", "accuracy", "precision", "recall", "f1", "auc"),
-        ("accuracy",),
-        True,
-    ),
+    "classification": TaskEntry(_PREDICTORS, _A_PREDICTOR, _FOR_CLASSES, ("accuracy",), has_classes=True),
     "regression": TaskEntry(_PREDICTORS, _A_PREDICTOR, ("loss", "mae", "rmse", "r2"), ("mae", "r2")),
 }
 

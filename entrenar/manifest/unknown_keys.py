@@ -13,7 +13,7 @@ from typing import Any
 
 from ..base.errors import suggest
 from ..base.yaml_text import Key
-from .fields import Section, section_in
+from .fields import section_in
 from .schema import Manifest
 
 # %% ../../nbs/18_manifest/09_unknown_keys.ipynb #6659ea05
@@ -98,13 +98,12 @@ NEEDLESS = {
 
 # %% ../../nbs/18_manifest/09_unknown_keys.ipynb #368e5e80
 def _fields_at(key: Key) -> dict[str, Any]:
-    section: type[Section] | None = Manifest
+    fields = Manifest.model_fields
     for part in key:
-        if section and isinstance(part, str):
-            section = (
-                section_in(section.model_fields[part].annotation) if part in section.model_fields else None
-            )
-    return section.model_fields if section else {}
+        if isinstance(part, str):
+            section = section_in(fields[part].annotation) if part in fields else None
+            fields = section.model_fields if section else {}
+    return fields
 
 
 def all_keys(key: tuple[str, ...] = ()) -> Iterator[tuple[str, ...]]:

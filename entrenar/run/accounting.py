@@ -10,7 +10,6 @@ import hashlib
 from contextlib import AbstractContextManager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from ..base.errors import RunError, near, say
 from ..base.files import PathLike, write_json
@@ -50,19 +49,12 @@ def meters_for(job: Job, folder: Path, fold: int) -> list[Callback]:
     m, splits = job.m, [] if fold else sorted(job.rows.keys() - {"train"})
     about = {
         "paradigm": asdict(paradigm_of(m)),
-        "scored_on": {split: _scored_on(job, split) for split in splits},
+        "scored_on": {name: _scored_on(job, name) for name in splits},
     }
-    folds = [Run(path).summary for path in sorted(folder.glob("folds/fold-*"))]
-    prices: dict[str, Any] = m.monitoring.cost.model_dump()
-    return [
-        Meter(
-            **prices,
-            processes=job.world.size if job.world else 1,
-            about=about,
-            folds=[fold for fold in folds if "cost" in fold],
-        ),
-        Allocations(),
-    ]
+    summaries = (Run(path).summary for path in sorted(folder.glob("folds/fold-*")))
+    folds, cost = [summary for summary in summaries if "cost" in summary], m.monitoring.cost
+    processes = job.world.size if job.world else 1
+    return [Meter(cost.rate_per_hour_usd, cost.carbon_kg_per_kwh, processes, about, folds), Allocations()]
 
 # %% ../../nbs/19_run/13_accounting.ipynb #d68a146f
 def _read(m: Manifest) -> Budgets:

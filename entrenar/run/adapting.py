@@ -12,7 +12,16 @@ from typing import Any
 from .. import lora
 from ..base.errors import InputError
 from ..kernels import BYTES_PER_VALUE, Stored
-from ..lora.adapt import HEAD, linear_paths, lora_layers, outer_paths, saved_modules, select
+from entrenar.lora.adapt import (
+    HEAD,
+    ends_with,
+    inside,
+    linear_paths,
+    lora_layers,
+    outer_paths,
+    saved_modules,
+    select,
+)
 from ..manifest.schema import Manifest
 from ..manifest.sections.weights import Lora
 from ..models import load_model
@@ -41,43 +50,34 @@ def _clashes(model: Any, settings: Lora, own: dict[str, Any]) -> Iterator[str]:
     for name in own:
         if given.get(name, own[name]) != own[name]:
             yield f"lora.{name} is {given[name]}, and the adapter's is {own[name]}"
-    if given.keys() & {"target_modules", "target_modules_pattern", "layers"} and _chosen(
-        model, settings
-    ) != set(layers):
+    choosing = given.keys() & {"target_modules", "target_modules_pattern", "layers"}
+    if choosing and _chosen(model, settings) != set(layers):
         yield "lora.target_modules, its pattern or its layers choose other layers than the adapter has"
-    if any(not any(f".{path}".endswith(f".{name}") for path in whole) for name in settings.modules_to_save):
+    if any(not any(ends_with(path, name) for path in whole) for name in settings.modules_to_save):
         yield "lora.modules_to_save names a module that the adapter does not have"
 
 
 def _chosen(model: Any, settings: Lora) -> set[str]:
     "The layers that the section would give an adapter."
     names = settings.target_modules or ([] if settings.target_modules_pattern else ["all-linear"])
-    linear, outer = (
-        [
-            path.removesuffix(".base_layer") for path in paths if ".lora_" not in path
-        ]  # as they were without it
+    linear, outer = (  # as they were without it
+        [path.removesuffix(".base_layer") for path in paths if ".lora_" not in path]
         for paths in (linear_paths(model), outer_paths(model))
     )
     linear, outer = [path for path in linear if path != HEAD], outer + [HEAD] * (HEAD in linear)
     paths = select(linear, names, settings.target_modules_pattern, settings.layers, outer)
-    whole = tuple(f"{path}." for path in saved_modules(model))
-    return {path for path in paths if not f"{path}.".startswith(whole)}
+    whole = saved_modules(model)
+    return {path for path in paths if not inside(path, whole)}
 
 # %% ../../nbs/19_run/01_adapting.ipynb #616563d9
 def _adapters_settings(model: Any, settings: Lora, source: object) -> dict[str, Any]:
     first, given = next(iter(lora_layers(model).values())), settings.given()
-    own = {
-        "rank": first.rank,
-        "alpha": first.alpha,
-        "use_rslora": first.use_rslora,
-        "use_dora": first.lora_magnitude_vector is not None,
-    }
+    own = {name: getattr(first, name) for name in ("rank", "alpha", "use_rslora")}
+    own["use_dora"] = first.lora_magnitude_vector is not None
     for clash in _clashes(model, settings, own):
         raise InputError(f"{source}: {clash}. Remove that key, so that the adapter's own is used.")
-    return own | {
-        "dropout": given.get("dropout", first.dropout),
-        "target_modules": given.get("target_modules"),
-    }
+    own["dropout"] = given.get("dropout", first.dropout)
+    return own | {"target_modules": given.get("target_modules")}
 
 # %% ../../nbs/19_run/01_adapting.ipynb #fc1b5114
 def _base_type(settings: Lora) -> str:
@@ -104,11 +104,8 @@ def lora_values(m: Manifest, model: Any) -> dict[str, Any]:
         return {}
     if settings.init_from:
         add_adapter(model, settings.init_from)
-    found = (
-        _adapters_settings(model, settings, settings.init_from or m.model.source)
-        if lora_layers(model)
-        else {}
-    )
+    source = settings.init_from or m.model.source
+    found = _adapters_settings(model, settings, source) if lora_layers(model) else {}
     found |= _base_settings(model, settings) if settings.quantize_base else {}
     return {f"lora.{name}": value for name, value in found.items()}
 

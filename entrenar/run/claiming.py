@@ -44,6 +44,7 @@ def _about(job: Job, model: Any) -> dict[str, Any]:
         "total_batch_size": job.batch_size,
         "model": m.model.source or f"a new {m.model.architecture and m.model.architecture.type} model",
         "task": m.model.task,
+        "objective": job.objective,
         "base_hash": hash_of(source) if source and is_local(source) else None,
         "inputs": inputs_of_job(job, model),
     }

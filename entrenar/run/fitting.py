@@ -17,13 +17,12 @@ import numpy as np
 from .. import kernels
 from ..base.errors import say, several
 from ..data.loader import Loader
-from ..evaluation.held_out import evaluate
+from ..evaluation.held_out import evaluate, held_out
 from ..kernels.products import Tuning
 from ..manifest.schema import Manifest
 from ..manifest.sections.training import Training
 from ..monitor.run import Run
 from .accounting import meters_for, traced
-from .dividing import held_out
 from .job import Job, build_trainer
 from .ranks import together
 from .resolving import metrics_for
@@ -53,21 +52,17 @@ def _results(t: Training, trainer: Trainer, run: Run, checkpoints: Checkpoints) 
         best.improved(record)
     kept = [best.record] if checkpoints.best and best.record else run.validations[-1:]
     scores = {name: value for record in kept for name, value in record.items() if name != "step"}
-    return {
-        "stop_reason": trainer.stop_reason
-        or ("duration" if t.duration else "epochs" if t.epochs else "max_steps"),
-        "final": ({"loss": run.steps[-1]["loss"]} if run.steps else {}) | scores,
-        "best": best.record or {},
-    }
+    reason = trainer.stop_reason or ("duration" if t.duration else "epochs" if t.epochs else "max_steps")
+    last = {"loss": run.steps[-1]["loss"]} if run.steps else {}
+    return {"stop_reason": reason, "final": last | scores, "best": best.record or {}}
 
 # %% ../../nbs/19_run/15_fitting.ipynb #30e45620
 def _fit(
     job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Callback], fold: int = 0
 ) -> dict[str, Any]:
     t, folder = job.m.training, log.folder
-    checkpoints = Checkpoints(
-        folder / "checkpoints", **t.checkpoint.model_dump() if t.checkpoint else {"save_last": False}
-    )
+    settings: dict[str, Any] = t.checkpoint.model_dump() if t.checkpoint else {"save_last": False}
+    checkpoints = Checkpoints(folder / "checkpoints", **settings)
     trainer.callbacks = [log, *trainer.callbacks, *watchers(job.m, folder), *callbacks, checkpoints]
     trainer.callbacks += meters_for(job, folder, fold)
     with together(job, trainer, fold) as notes:
@@ -108,22 +103,22 @@ def _tuning_for(m: Manifest, trainer: Trainer) -> Tuning:
     if not m.training.benchmark:
         return replace(kernels.tuning)
     tokens = trainer.loader.token_budget if unit_of(trainer) == "tokens" else trainer.loader.batch_size
-    model: Any = trainer.model
-    return fastest(model, tokens, m.training.deterministic, trainer.mixed_precision)
+    return fastest(trainer.model, tokens, m.training.deterministic, trainer.mixed_precision)
 
 
 @contextmanager
 def recording(job: Job, trainer: Trainer, log: RunLog) -> Iterator[None]:
     "For the block that fits and saves."
-    model: Any = trainer.model
-    if tokenizer := getattr(model, "tokenizer", None):
+    if tokenizer := getattr(trainer.model, "tokenizer", None):
         tokenizer.set_aside()  # the rows are ids by now
     with tuned(_tuning_for(job.m, trainer)), log.recording(trainer):
         place = several(kernels.get_num_threads(), "thread") if job.device == "cpu" else job.device
         say(
-            f"Training {log.summary['trainable_parameters']:,} of {log.summary['parameters']:,} parameters on {place}."
+            "Training {trainable_parameters:,} of {parameters:,} parameters on {0}.".format(
+                place, **log.summary
+            )
         )
-        if words := kernels.products_in_words(trainer.mixed_precision, model.device):
+        if words := kernels.products_in_words(trainer.mixed_precision, trainer.model.device):
             say(f"Mixed precision: {words}.")
         yield
 
@@ -151,7 +146,8 @@ def fit(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Callback]) 
 # %% ../../nbs/19_run/15_fitting.ipynb #ee13588b
 def held_out_loaders(job: Job, trainer: Trainer) -> dict[str, Loader]:
     "A loader for the `test` rows and one for the `val` rows, if there are such."
-    return {name: held_out(trainer.loader, job.rows[name]) for name in sorted(job.rows.keys() - {"train"})}
+    names = sorted(job.rows.keys() - {"train"})
+    return {name: held_out(trainer.loader.dataset, job.rows[name]) for name in names}
 
 
 def scores_of(job: Job, model: Any, loader: Loader, prefix: str) -> dict[str, float]:

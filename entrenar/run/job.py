@@ -22,6 +22,7 @@ from ..base.errors import say
 from ..data.batches import digest
 from ..data.loader import Loader, Stage
 from ..distributed.world import World
+from ..evaluation.held_out import held_out
 from ..evaluation.objective import Objective
 from ..export.gguf_writing import metadata_of
 from ..kernels import Array, Stored, choose_device, token_budget
@@ -29,10 +30,11 @@ from ..manifest.rules import cpu_only_keys
 from ..manifest.schema import Manifest
 from ..manifest.sections.distillation import Distillation
 from ..models import load_model
-from .dividing import divide, folds_of, held_out, length_of, read_files, stages_of
+from .dividing import divide, folds_of, length_of, read_files, stages_of
 from .optimizing import SchedulerCallback, build_optimizer, build_scheduler, matching
 from .quantizing import prepare
 from .resolving import metrics_for, total_batch_size
+from .resuming import name_of
 from .sizing import check_memory, check_new_model
 from .task import Task, open_task
 from ..training import Alert, Callback, EarlyStopping, Trainer, Validation
@@ -53,6 +55,7 @@ class Job:
     device: str
     batch_size: int
     world: World | None
+    objective: str | None  # the name of one that a program gave
 
     def length(self, loader: Loader) -> dict[str, Any]:
         "The argument for `Trainer.fit`."
@@ -60,12 +63,9 @@ class Job:
 
 
 def open_job(
-    m: Manifest,
-    started: datetime.datetime | None = None,
-    batch_size: int = 0,
-    world: World | None = None,
+    m: Manifest, started: datetime.datetime | None = None, batch_size: int = 0, world: World | None = None,
     objective: Objective | None = None,
-) -> Job:
+) -> Job:  # fmt: skip
     "Open a resolved manifest's task, and read and divide its rows."
     device = choose_device("cpu" if cpu_only_keys(m) else m.model.device)
     task = open_task(m, started := started or datetime.datetime.now(), objective)
@@ -73,8 +73,8 @@ def open_job(
     stages = stages_of(m.training, files)
     rows = divide(m.data, files, stages)
     folds = folds_of(task, rows["train"], m.training.validation.cross_validation, m.seed)
-    size = batch_size or total_batch_size(m)
-    return Job(task.m, task, rows, stages, folds, files.fingerprints, started, device, size, world)
+    size, name = batch_size or total_batch_size(m), name_of(objective)
+    return Job(task.m, task, rows, stages, folds, files.fingerprints, started, device, size, world, name)
 
 # %% ../../nbs/19_run/10_job.ipynb #c32b1632
 def _few_rows(parameter: Parameter) -> Array:
@@ -96,12 +96,12 @@ def inputs_of_job(job: Job, model: Any) -> dict[str, str]:
 
 # %% ../../nbs/19_run/10_job.ipynb #297e698d
 def _teachers(job: Job, settings: Distillation, student: Any, dataset: Any, cache: bool) -> list[Any]:
-    sources = [each.source for each in settings.faculty]
+    sources = [each.source for each in settings.all_teachers]
     rows = np.concatenate([job.rows["train"], *(rows for stage in job.stages for rows in stage.rows)])
 
     def opened(source: str, weight: float) -> Any:
         teacher = distill.Teacher(load_model(source), weight)
-        teacher.meet(student, settings.temperature)
+        teacher.prepare(student, settings.temperature)
         job.task.teach(teacher, student, source)
         job.fingerprints[f"distillation.teachers.{sources.index(source)}"] = model_fingerprint(teacher.model)
         teacher.model.to(job.device)
@@ -109,13 +109,12 @@ def _teachers(job: Job, settings: Distillation, student: Any, dataset: Any, cach
             return distill.cached(teacher, student, dataset, settings.top_k, settings.temperature, rows=rows)
         return teacher
 
-    return [opened(each.source, getattr(each, "weight", 1.0)) for each in settings.faculty]
+    return [opened(each.source, getattr(each, "weight", 1.0)) for each in settings.all_teachers]
 
 
 def _distiller(model: Any, teachers: list[Any], settings: Distillation) -> distill.Distiller:
-    layers = (
-        distill.LayerMatch(**settings.layers.model_dump(exclude={"enabled"})) if settings.layers else None
-    )
+    match = settings.layers
+    layers = distill.LayerMatch(**match.model_dump(exclude={"enabled"})) if match else None
     return distill.Distiller(model, teachers, settings.temperature, settings.alpha, layers=layers)
 
 # %% ../../nbs/19_run/10_job.ipynb #c6db4fb3
@@ -134,11 +133,8 @@ def _build(job: Job, rows: Array, cache: bool) -> tuple[Any, Any, Any]:
     for parameter in matching(model, m.model.freeze, "model.freeze"):
         parameter.requires_grad = False
     model.to(job.device)
-    return (
-        model,
-        dataset,
-        _distiller(model, teachers, m.distillation) if m.distillation else job.task.objective,
-    )
+    objective = _distiller(model, teachers, m.distillation) if m.distillation else job.task.objective
+    return model, dataset, objective
 
 # %% ../../nbs/19_run/10_job.ipynb #4310ced7
 def _callbacks(m: Manifest, val: Loader | None) -> Iterator[Callback]:
@@ -161,13 +157,6 @@ def _loader(job: Job, model: Any, dataset: Any, rows: Array) -> Loader:
     return Loader(dataset, **drawing, rows=rows, stages=job.stages)
 
 # %% ../../nbs/19_run/10_job.ipynb #2bd7fd51
-def _strategy(job: Job) -> dict[str, Any]:
-    if not (job.world and (settings := job.m.training.distributed)):
-        return {}
-    options = bool(settings.gradient_as_bucket_view), bool(settings.find_unused_parameters)
-    return {"strategy": Distributed(job.world, settings.strategy, *options)}
-
-# %% ../../nbs/19_run/10_job.ipynb #da08bf84
 def build_trainer(job: Job, rows: Mapping[str, Array], cache: bool = True) -> Trainer:
     "A fresh model and trainer for these `train` and `val` rows."
     m, t = job.m, job.m.training
@@ -184,9 +173,11 @@ def build_trainer(job: Job, rows: Mapping[str, Array], cache: bool = True) -> Tr
         clip_norm=t.gradient.clip_norm, clip_value=t.gradient.clip_value,
         mixed_precision=t.mixed_precision.dtype if t.mixed_precision else "float32",
         loss_scale=t.mixed_precision.loss_scale if t.mixed_precision else None,
-        callbacks=_callbacks(m, held_out(loader, rows["val"]) if "val" in rows else None),
-        **_strategy(job),
-    )  # fmt: skip
+        callbacks=_callbacks(m, held_out(dataset, rows["val"]) if "val" in rows else None),
+        )  # fmt: skip
+    if job.world and (shared := t.distributed):
+        options = bool(shared.gradient_as_bucket_view), bool(shared.find_unused_parameters)
+        trainer.strategy = Distributed(job.world, shared.strategy, *options)
     trainer.history = deque(maxlen=1000)  # the whole of it is on disk
     if m.quantize:
         prepare(m.quantize, trainer, rows["train"])

@@ -30,9 +30,8 @@ def matching(model: nn.Module, patterns: Sequence[str], key: str) -> dict[Parame
     ]
     found: dict[Parameter, None] = {}
     for pattern in patterns:
-        if not (
-            hits := [p for name, p in named if fnmatch.fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")]
-        ):
+        glob = f"*.{pattern.strip('.')}.*"
+        if not (hits := [p for name, p in named if fnmatch.fnmatchcase(f".{name}.", glob)]):
             raise InputError(
                 f"{key}: no parameter matches {brief(pattern)}. Names look like '{named[len(named) // 2][0]}', and * matches anything."
             )
@@ -47,22 +46,13 @@ def build_optimizer(model: nn.Module, settings: Optimizer) -> optim.Optimizer:
     if not rest:
         raise InputError("model.freeze: nothing is left to train. Freeze less.")
     for i, group in enumerate(settings.param_groups):
-        if not (
-            chosen := [
-                p
-                for p in matching(model, group.params, f"optimizer.param_groups.{i}")
-                if rest.pop(p, 1) is None
-            ]
-        ):
-            raise InputError(
-                f"optimizer.param_groups.{i}: all that it matches is frozen, or in an earlier group. Remove it."
-            )
+        key = f"optimizer.param_groups.{i}"
+        if not (chosen := [p for p in matching(model, group.params, key) if rest.pop(p, 1) is None]):
+            raise InputError(f"{key}: all that it matches is frozen, or in an earlier group. Remove it.")
         groups.append(group.model_dump(exclude_none=True) | {"params": chosen})
     kind = next(getattr(optim, name) for name in optim.__all__ if name.lower() == settings.name)
-    return kind(
-        [{"params": list(rest)}] * bool(rest) + groups,
-        **settings.model_dump(exclude={"name", "param_groups"}, exclude_none=True),
-    )
+    options = settings.model_dump(exclude={"name", "param_groups"}, exclude_none=True)
+    return kind([{"params": list(rest)}] * bool(rest) + groups, **options)
 
 # %% ../../nbs/19_run/06_optimizing.ipynb #c7da32b9
 _SCHEDULES: dict[str, tuple[Any, str | None]] = {
@@ -77,20 +67,15 @@ def schedule_lengths(settings: Scheduler, total: float) -> dict[str, float]:
     warmup, name = settings.warmup, _SCHEDULES[settings.name][1]
     steps: float = 0 if warmup is None else warmup.steps or (warmup.ratio or 0) * total
     steps = math.ceil(round(steps, 9)) if isinstance(total, int) else steps
-    return {"warmup_steps": steps} | (
-        {name: getattr(settings, name) or max(1e-9, total - steps)} if name else {}
-    )
+    length = {name: getattr(settings, name) or max(1e-9, total - steps)} if name else {}
+    return {"warmup_steps": steps} | length
 
 
 def build_scheduler(optimizer: optim.Optimizer, settings: Scheduler, total: float) -> optim.LRScheduler:
     "The schedule for a run of `total` steps."
-    options = {
-        name: getattr(settings, name) for name in VARIANTS["scheduler"][settings.name] if name != "metric"
-    }
-    start = settings.warmup.start_lr if settings.warmup else 0.0
-    return _SCHEDULES[settings.name][0](
-        optimizer, **options | schedule_lengths(settings, total), warmup_start_lr=start
-    )
+    options = settings.model_dump(include=VARIANTS["scheduler"][settings.name].keys() - {"metric"})
+    options["warmup_start_lr"] = settings.warmup.start_lr if settings.warmup else 0.0
+    return _SCHEDULES[settings.name][0](optimizer, **options | schedule_lengths(settings, total))
 
 # %% ../../nbs/19_run/06_optimizing.ipynb #c17aae92
 class SchedulerCallback(Callback):
@@ -101,9 +86,8 @@ class SchedulerCallback(Callback):
 
     def on_step(self, trainer: Trainer, record: Record) -> None:
         if trainer.scheduler and math.isfinite(trainer.duration):
-            vars(trainer.scheduler).update(
-                schedule_lengths(self.settings, trainer.step * trainer.duration / trainer.seconds)
-            )
+            total = trainer.step * trainer.duration / trainer.seconds
+            vars(trainer.scheduler).update(schedule_lengths(self.settings, total))
             trainer.scheduler.seek(trainer.step)
 
     def on_validation(self, trainer: Trainer, record: Record) -> None:

@@ -16,15 +16,15 @@ from ..base.memory import peak_memory
 from .job import build_trainer, open_job
 from .resolving import Source, resolve
 from ..training import Trainer
+from ..training.folder import count_parameters
 
 # %% ../../nbs/19_run/19_preview.ipynb #ad0c437b
 def _measure(trainer: Trainer, rows: np.ndarray) -> tuple[float, int]:
     "Seconds for a typical step, and the peak memory."
     loader, lengths = trainer.loader, trainer.loader.dataset.lengths(rows)
     batches = loader.micro_batches(loader.rows_at(1))
-    largest = loader.micro_batches(
-        rows[np.argsort(-lengths)[: loader.batch_size]] if lengths is not None else rows[: loader.batch_size]
-    )
+    longest_first = rows if lengths is None else rows[np.argsort(-lengths)]
+    largest = loader.micro_batches(longest_first[: loader.batch_size])
     trainer.trained.train()
     say("Running the largest micro-batch twice, to measure its time and memory.")
     for _ in range(2):  # the first time, kernels load and memory is fresh
@@ -32,9 +32,8 @@ def _measure(trainer: Trainer, rows: np.ndarray) -> tuple[float, int]:
         trainer.find_gradients([timed := max([*largest, *batches], key=lambda batch: len(batch.keys))])
         middle = time.perf_counter()
         trainer.optimizer.step()
-    per_step = min(len(rows), loader.batch_size * loader.accumulation_steps) * (
-        1 if lengths is None else lengths.mean()
-    )
+    per_row = 1 if lengths is None else lengths.mean()
+    per_step = min(len(rows), loader.batch_size * loader.accumulation_steps) * per_row
     return (middle - started) * per_step / len(timed.keys) + time.perf_counter() - middle, peak_memory()
 
 # %% ../../nbs/19_run/19_preview.ipynb #50ccc7d9
@@ -43,12 +42,10 @@ def preview(manifest: Source, overrides: Sequence[str] = ()) -> str:
     job = open_job(resolve(manifest, overrides))
     trainer, folds = build_trainer(job, job.rows, cache=False), job.folds
     length = job.length(trainer.loader)
-    sizes = [(p.numel(), p.requires_grad) for p in trainer.model.parameters()]
+    trained, total = count_parameters(trainer.model)
     seconds, memory = _measure(trainer, job.rows["train"])
     steps = length.get("max_steps") or round(length["duration"] / seconds)
     fits = 1 + len(folds) - bool(folds and job.m.training.epochs)  # each fold's epoch is shorter by one fold
-    trained = sum(size for size, trains in sizes if trains)
-    total = sum(size for size, _ in sizes)
     cached = bool(job.m.distillation and job.m.distillation.top_k)
     return "\n".join([
         job.task.show(int(job.rows["train"][0])),

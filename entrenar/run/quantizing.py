@@ -25,18 +25,13 @@ from ..training.quantizing import QuantizationAware, calibrate
 # %% ../../nbs/19_run/07_quantizing.ipynb #198d4e15
 def format_for(settings: Quantize) -> str:
     "The affine format that a section describes."
-    span = (
-        f"g{settings.group_size}"
-        if settings.granularity == "per_group"
-        else settings.granularity.removeprefix("per_")
-    )
+    span = settings.granularity.removeprefix("per_").replace("group", f"g{settings.group_size}")
     return f"{'u' * (settings.scheme == 'asymmetric')}int{settings.bits}_{span}"
 
 # %% ../../nbs/19_run/07_quantizing.ipynb #66e12808
 def _roundings(settings: Quantize, trainer: Trainer, rows: Array | None) -> dict[str, Rounding]:
     "A rounding for each weight that the section covers, calibrated on some of `rows` if they are given."
-    model = trainer.model
-    loader = trainer.loader
+    model, loader = trainer.model, trainer.loader
     calibration = settings.calibration or Calibration(samples=0)
     excluded = matching(model, settings.exclude, "quantize.exclude")
     percentile = calibration.percentile or PERCENTILE
@@ -48,13 +43,8 @@ def _roundings(settings: Quantize, trainer: Trainer, rows: Array | None) -> dict
     if rows is not None and calibration.samples:
         chosen = rows[shuffled(len(rows), loader.seed)[: calibration.samples]]
         say(f"Calibrating on {len(chosen):,} rows.")
-        calibrate(
-            model,
-            roundings,
-            Loader(loader.dataset, loader.batch_size, False, rows=chosen).counted("Calibrating on"),
-            calibration.method,
-            percentile,
-        )
+        batches = Loader(loader.dataset, loader.batch_size, False, rows=chosen).counted("Calibrating on")
+        calibrate(model, roundings, batches, calibration.method, percentile)
     return roundings
 
 # %% ../../nbs/19_run/07_quantizing.ipynb #6167a31f
@@ -71,13 +61,9 @@ def save_quantized(
     settings: Quantize, trainer: Trainer, rows: Array, folder: Path, data: TokenDataset | None
 ) -> Report:
     "Write the trained model, quantized, and check it."
-    aware = next(
-        (callback for callback in trainer.callbacks if isinstance(callback, QuantizationAware)), None
-    )
+    aware = next((each for each in trainer.callbacks if isinstance(each, QuantizationAware)), None)
     roundings = aware.roundings if aware else _roundings(settings, trainer, rows)
     conversion = Conversion(trainer.model, roundings, aware is not None)
-    formats = {
-        name: roundings[name].format if name in roundings else conversion.format_of(name)
-        for name in conversion.sources
-    }
+    rounded = {name: rounding.format for name, rounding in roundings.items()}
+    formats = {name: rounded.get(name) or conversion.format_of(name) for name in conversion.sources}
     return export_folder(conversion, formats, folder, data)

@@ -6,12 +6,11 @@
 __all__ = ['with_world_size', 'leading', 'open_leaders_job', 'together', 'leads', 'leave_to_the_leader']
 
 # %% ../../nbs/19_run/14_ranks.ipynb #1c29e86f
-import contextlib
 import datetime
 import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from typing import Any
 
 from ..base.errors import InputError, say
@@ -21,13 +20,12 @@ from ..base.spans import active, name_process
 from ..distributed.launching import launch
 from ..distributed.world import World, joined, launched
 from ..evaluation.objective import Objective
-from ..manifest.reading import load_manifest
 from ..manifest.schema import Manifest
 from ..monitor.run import Run
 from .accounting import traced
 from .job import Job, build_trainer, inputs_of_job, open_job
-from .resolving import Source, folder_of, total_batch_size, with_values
-from .resuming import batch_size_of, differences, settings_that_matter, start_of
+from .resolving import Source, folder_of, loaded, total_batch_size, with_values, world_size
+from .resuming import batch_size_of, check_objective, differences, settings_that_matter, start_of
 from ..training import Trainer
 from ..training.sharing import Distributed
 
@@ -51,17 +49,12 @@ def with_world_size(m: Manifest) -> Manifest:
     device = "cpu" if size > 1 else m.model.device  # which is what auto means here
     return with_values(m, {"training.distributed.world_size": size, "model.device": device})
 
-
-def _size(m: Manifest) -> int:
-    return (m.training.distributed and m.training.distributed.world_size) or 1
-
 # %% ../../nbs/19_run/14_ranks.ipynb #df736248
 def _agreed_strategy(job: Job, trainer: Trainer, world: World) -> Distributed:
     settings = job.m.training.distributed
     assert settings is not None and isinstance(trainer.strategy, Distributed)
-    first, *others = world.exchange(
-        settings_that_matter(job.m) | inputs_of_job(job, trainer.model) | settings.model_dump()
-    )
+    own = settings_that_matter(job.m) | inputs_of_job(job, trainer.model) | settings.model_dump()
+    first, *others = world.exchange(own | {"objective": job.objective})
     for rank, theirs in enumerate(others, 1):
         for key in differences(first, theirs):
             raise InputError(
@@ -90,7 +83,7 @@ def _alone() -> Iterator[None]:
 @contextmanager
 def leading(m: Manifest) -> Iterator[World | None]:
     "Lead the run. Yields the ranks, if there are several, and dismisses them at the end."
-    with _alone(), joined() if _size(m) > 1 else contextlib.nullcontext() as world:
+    with _alone(), joined() if world_size(m) > 1 else nullcontext() as world:
         yield world
         if world:
             world.exchange(None)
@@ -102,6 +95,8 @@ def open_leaders_job(
     "The leader's job, which continues any `earlier` run."
     started = start_of(earlier) if earlier else datetime.datetime.now().astimezone()
     batch_size = batch_size_of(earlier, m) if earlier else total_batch_size(m)
+    if earlier:
+        check_objective(earlier, objective)
     if world:
         say(
             f"Sharing batches of {batch_size} rows among {world.size} ranks. Figures for threads are each rank's."
@@ -125,9 +120,8 @@ def together(job: Job, trainer: Trainer, fold: int) -> Iterator[dict[str, Any]]:
     strategy = _agreed_strategy(job, trainer, job.world)
     with strategy.leading(trainer, folder_of(job.m)):
         yield notes
-    notes["distributed"] = job.m.training.distributed.model_dump(include={"strategy", "world_size"}) | {
-        "ranks": strategy.usage
-    }
+    settings = job.m.training.distributed.model_dump(include={"strategy", "world_size"})
+    notes["distributed"] = settings | {"ranks": strategy.usage}
 
 # %% ../../nbs/19_run/14_ranks.ipynb #d225ffdd
 def _follow(m: Manifest, objective: Objective | None) -> None:
@@ -142,37 +136,28 @@ def _follow(m: Manifest, objective: Objective | None) -> None:
             del trainer
 
 # %% ../../nbs/19_run/14_ranks.ipynb #6b4f573a
-def _start_ranks(size: int, manifest: Source, overrides: Sequence[str], **flags: Any) -> None:
-    if isinstance(manifest, PathLike):
-        given: Any = os.fspath(manifest)
-    else:
-        whole = load_manifest(manifest.given() if isinstance(manifest, Manifest) else manifest, overrides)
-        given, overrides = whole.model_dump(mode="json", exclude_unset=True, exclude_none=True), ()
-    launch(size, "entrenar:train", given, list(overrides), **flags)
-
-
 def leads(m: Manifest) -> bool:
     "Whether this process carries out the run, alone or as rank 0."
     rank, started = launched()
-    return _size(m) == 1 or (started > 1 and not rank)
+    return world_size(m) == 1 or (started > 1 and not rank)
 
 
 def leave_to_the_leader(
-    m: Manifest,
-    manifest: Source,
-    overrides: Sequence[str],
-    objective: Objective | None,
-    arguments: Mapping[str, Any],
+    m: Manifest, named: Objective | None, source: Source, overrides: Sequence[str], **arguments: Any
 ) -> Run:
-    "Follow rank 0, or start the ranks if there are none yet, and send them `train`'s other `arguments`."
+    "Follow rank 0, or start the ranks if there are none yet, and send them `train`'s `arguments`."
     if launched()[1] > 1:
-        _follow(m, objective)
+        _follow(m, named)
         return Run(folder_of(m), _checked=False)  # this machine may not have the folder
     unsent = "cannot be sent to the ranks that training.distributed starts."
-    by_hand = f"this script with `mpiexec -n {_size(m)}`"
+    by_hand = f"this script with `mpiexec -n {world_size(m)}`"
     if arguments["callbacks"]:
         raise InputError(f"callbacks {unsent} Run {by_hand}, and rank 0 will call them.")
     if isinstance(arguments["objective"], Objective):
         raise InputError(f"objective {unsent} Name it as 'FILE.py:NAME', or run {by_hand}.")
-    _start_ranks(_size(m), manifest, overrides, **arguments)
+    if isinstance(source, PathLike):
+        given: list[Any] = [os.fspath(source), list(overrides)]
+    else:
+        given = [loaded(source, overrides).model_dump(mode="json", exclude_unset=True, exclude_none=True)]
+    launch(world_size(m), "entrenar:train", *given, **arguments)
     return Run(folder_of(m))

@@ -33,28 +33,17 @@ def _why_not_ours(path: Path, started: bool) -> str | None:
         then = load_manifest(path.with_name("manifest.yaml"))
     except InputError:  # a damaged run can still be replaced
         return objection_to(path) if started else "was not written by a run"
-    written = {
-        "manifest.yaml": os.path.isabs(then.output.dir or ""),
-        "adapter": then.lora,
-        "model": not then.lora,
-        "quantized": then.quantize,
-    }
+    written = {"adapter": then.lora, "model": not then.lora, "quantized": then.quantize}
+    written["manifest.yaml"] = os.path.isabs(then.output.dir or "")
     return objection_to(path) if written.get(path.name, True) else "was not written by a run"
 
 # %% ../../nbs/19_run/12_replacing.ipynb #9870f84c
 def _check_inputs_survive(m: Manifest, source: Source, replaced: Sequence[Path]) -> None:
-    teachers = [teacher.source for teacher in (m.distillation.faculty if m.distillation else [])]
-    models = [
-        result_in(each)
-        for each in filter(
-            None, [m.model.source, m.data.tokenizer, m.lora.init_from if m.lora else None, *teachers]
-        )
-    ]
-    models += [
-        base
-        for folder in map(Path, models[:])
-        if (folder / peft.CONFIG).exists() and (base := peft.read_config(folder).base_model_name_or_path)
-    ]
+    teachers = [teacher.source for teacher in (m.distillation.all_teachers if m.distillation else [])]
+    named = [m.model.source, m.data.tokenizer, m.lora.init_from if m.lora else None, *teachers]
+    models = [result_in(each) for each in named if each]
+    adapters = [peft.read_config(folder) for folder in map(Path, models) if (folder / peft.CONFIG).exists()]
+    models += [base for config in adapters if (base := config.base_model_name_or_path)]
     data = [file for source in data_files(m).values() for file in present(source, m.data.format)]
     inputs = [*models, *(file for model in models for file in files_of(model)), *data]
     for given in [source, *inputs] if isinstance(source, PathLike) else inputs:

@@ -35,7 +35,7 @@ def train(
     named = objective_named(objective)
     if not leads(m):
         arguments = {"resume": resume, "force": force, "callbacks": list(callbacks), "objective": objective}
-        return leave_to_the_leader(m, manifest, overrides, named, arguments)
+        return leave_to_the_leader(m, named, manifest, overrides, **arguments)
     with leading(m) as world, claimed(m, manifest, resume, force) as claim:
         job = open_leaders_job(m, claim.earlier, world, named)
         trainer = build_trainer(job, job.rows)

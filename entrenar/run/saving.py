@@ -32,9 +32,7 @@ def _rows_to_check_on(job: Job) -> TokenDataset | None:
 
 def _summary_of(report: Report) -> dict[str, Any]:
     say(replace(report, path=Path(report.path).name, checked_on="the run's rows").text())
-    return {
-        name: value for name, value in asdict(report).items() if name not in ("path", "tensors", "checked_on")
-    }
+    return {k: v for k, v in asdict(report).items() if k not in ("path", "tensors", "checked_on")}
 
 # %% ../../nbs/19_run/16_saving.ipynb #ae97b1eb
 def save(job: Job, trainer: Trainer, log: RunLog, results: dict[str, Any]) -> None:
@@ -46,9 +44,8 @@ def save(job: Job, trainer: Trainer, log: RunLog, results: dict[str, Any]) -> No
     else:
         save_model(model, folder / "model", force=True)
     if m.quantize:
-        report = save_quantized(
-            m.quantize, trainer, job.rows["train"], folder / "quantized", _rows_to_check_on(job)
-        )
+        rows = job.rows["train"]
+        report = save_quantized(m.quantize, trainer, rows, folder / "quantized", _rows_to_check_on(job))
         results["exports"] = {"quantized": _summary_of(report)}
         for name, loader in held_out_loaders(job, trainer).items():
             results["final"] |= scores_of(job, load_model(report.path), loader, f"quantized_{name}")
@@ -57,16 +54,11 @@ def save(job: Job, trainer: Trainer, log: RunLog, results: dict[str, Any]) -> No
 # %% ../../nbs/19_run/16_saving.ipynb #cc6f0a5c
 def _export_gguf(job: Job, run: Run) -> None:
     "Export a finished run's result as it loads from the folder, unless that has been done."
-    exports, path = run.summary.get("exports", {}), run.path / "model.gguf"
-    if job.m.output.gguf and not (
-        path.exists() and exports.get(path.name, {}).get("type") == job.m.output.gguf
-    ):
-        report = export_model(
-            load_model(run.path), path, job.m.output.gguf, data=_rows_to_check_on(job), force=True
-        )
-        write_json(
-            run.path / "summary.json", run.summary | {"exports": exports | {path.name: _summary_of(report)}}
-        )
+    exports, path, type = run.summary.get("exports", {}), run.path / "model.gguf", job.m.output.gguf
+    if type and not (path.exists() and exports.get(path.name, {}).get("type") == type):
+        report = export_model(load_model(run.path), path, type, data=_rows_to_check_on(job), force=True)
+        exports[path.name] = _summary_of(report)
+        write_json(run.path / "summary.json", run.summary | {"exports": exports})
 
 
 def export(job: Job) -> None:

@@ -16,7 +16,7 @@ from ..base.errors import InputError, say
 from ..manifest.schema import Manifest
 from .optimizing import matching
 from .resolving import folder_of
-from ..training.folder import outputs_in
+from ..training.folder import count_parameters, outputs_in
 
 # %% ../../nbs/19_run/08_sizing.ipynb #ed352a19
 def _optimizer_arrays(m: Manifest) -> int:
@@ -36,9 +36,8 @@ def check_new_model(m: Manifest, on_gpu: bool) -> None:
     if new.type == "sequential":
         count = sum(a * b for a, b in itertools.pairwise(new.layers or []))
     else:
-        count = new.hidden_size * (
-            new.vocab_size + new.num_hidden_layers * (3 * new.intermediate_size + new.hidden_size)
-        )
+        layer = 3 * new.intermediate_size + new.hidden_size
+        count = new.hidden_size * (new.vocab_size + new.num_hidden_layers * layer)
     _need(m, count, on_gpu or bool(m.lora or m.model.freeze), "Make model.architecture smaller.")
 
 
@@ -46,9 +45,8 @@ def check_memory(m: Manifest, model: Any, on_gpu: bool) -> None:
     "Refuse to train a model whole if that cannot fit, before its weights are read."
     frozen = matching(model, m.model.freeze, "model.freeze")
     trained = sum(parameter.numel() for parameter in model.parameters() if parameter not in frozen)
-    _need(
-        m, trained, on_gpu, "Add a `lora` section, freeze layers with model.freeze, or use a smaller model."
-    )
+    mend = "Add a `lora` section, freeze layers with model.freeze, or use a smaller model."
+    _need(m, trained, on_gpu, mend)
 
 # %% ../../nbs/19_run/08_sizing.ipynb #94d7a679
 def _checkpoints_kept(m: Manifest, steps: int | None) -> int:
@@ -60,11 +58,10 @@ def _checkpoints_kept(m: Manifest, steps: int | None) -> int:
 
 def check_disk(m: Manifest, model: Any, steps: int | None) -> None:
     "Refuse a run of so many steps if what it writes cannot fit."
-    folder, parameters = folder_of(m), list(model.parameters())
-    trained = 4 * sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+    folder, (trainable, total) = folder_of(m), count_parameters(model)
     bits = sum(map(int, re.findall(r"\d+", m.output.gguf or "")[:1])) + (m.quantize.bits if m.quantize else 0)
-    result = trained + sum(parameter.numel() for parameter in parameters) * bits / 8
-    checkpoint, kept = trained * (1 + _optimizer_arrays(m)), _checkpoints_kept(m, steps)
+    result = 4 * trainable + total * bits / 8
+    checkpoint, kept = 4 * trainable * (1 + _optimizer_arrays(m)), _checkpoints_kept(m, steps)
     files = [file for path in outputs_in(folder) for file in (path, *path.rglob("*")) if file.is_file()]
     room = free_space(folder) + sum(file.stat().st_size for file in files)
     if (folder / "checkpoints").is_symlink():  # to another disk, perhaps

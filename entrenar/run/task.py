@@ -35,7 +35,12 @@ class Task(ABC):
     def __init__(
         self, m: Manifest, base: Any, started: datetime.datetime, objective: Objective | None = None
     ) -> None:
-        self.m, self.objective = m, objective  # None is the model's own loss. A task may set one of its own.
+        self.m, self.started = m, started
+        self.objective = objective  # None is the model's own loss. A task may set one of its own.
+        self.open(base)
+
+    def open(self, base: Any) -> None:  # noqa: B027
+        "Get ready to read, given the model in `model.source` if there is one."
 
     @abstractmethod
     def read(self, rows: Rows, label_by: str | None) -> tuple[Array, str]:
@@ -73,20 +78,20 @@ class Task(ABC):
         "Some of these rows, to check an export on."
         return None
 
-    @staticmethod
-    def score(model: Any, rows: Rows, run: Manifest, reading: dict[str, Any]) -> dict[str, float]:
+    @classmethod
+    def score(cls, model: Any, rows: Rows, run: Manifest, reading: dict[str, Any]) -> dict[str, float]:
         "For `eval`: a model's loss and metrics. `reading` has the flags that say which fields to use."
         raise InputError(f"A model for {run.model.task} is scored only as it trains. Set data.test.")
 
-    @staticmethod
-    def predictor(model: Any, source: str, reading: dict[str, Any]) -> Callable[[Table], Iterable[Any]]:
+    @classmethod
+    def predictor(cls, model: Any, source: str, reading: dict[str, Any]) -> Callable[[Table], Iterable[Any]]:
         "For `predict`: a function that gives a prediction for each row of a table."
         raise InputError(
             f"{source} is a language model, and predicts no class or number. Use `entrenar generate`."
         )
 
-    @staticmethod
-    def export_check(model: Any, run: Manifest) -> Callable[[Iterable[Any]], TokenDataset] | None:
+    @classmethod
+    def export_check(cls, model: Any, run: Manifest) -> Callable[[Iterable[Any]], TokenDataset] | None:
         "For `export`: a function that makes rows into a dataset to check on, if the check takes rows."
         return None
 

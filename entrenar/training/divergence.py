@@ -12,17 +12,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..base.errors import RunError, several
-from ..data.loader import Loader
-from ..evaluation.held_out import evaluate
+from ..evaluation.held_out import evaluate, held_out
 from ..monitor.run import Record
 from .loop import Trainer
+from .scaling import LESS_RATE, LESS_SCALE
 
 # %% ../../nbs/17_training/11_divergence.ipynb #5d5d10e7
-SUSPECT, HOPELESS = (
-    1e4,
-    2.0**64,
-)  # sizes of weight that may overflow a product, and whose own square overflows
-_MEND = "Lower the learning rate, or check the data"
+SUSPECT, HOPELESS = 1e4, 2.0**64  # sizes of weight that may overflow a product, and whose square overflows
 
 
 def _largest_weight(trainer: Trainer) -> float:
@@ -35,21 +31,18 @@ def check_result(trainer: Trainer, records: Sequence[Record]) -> None:
     steps = [record for record in records if "loss" in record]
     if not (applied := [step["step"] for step in steps if "skipped" not in step]):
         for last in steps[-1:]:
-            mend = (
-                "Use bfloat16, or a lower loss_scale"
-                if "loss_scale" in last and math.isfinite(last["loss"])
-                else "Check the model and the data"
-            )
+            scaled = "loss_scale" in last and math.isfinite(last["loss"])
+            mend = LESS_SCALE if scaled else "Check the model and the data"
             raise RunError(
                 f"Nothing was learned: each of the {several(len(steps), 'step')} was skipped, for {last['skipped']}. {mend}."
             )
         return
     if not (largest := _largest_weight(trainer)) < HOPELESS:
-        raise RunError(f"The run diverged: a weight is {largest:.3g} after step {applied[-1]}. {_MEND}.")
+        raise RunError(f"The run diverged: a weight is {largest:.3g} after step {applied[-1]}. {LESS_RATE}.")
     scores = [record["val_loss"] for record in records if "val_loss" in record]
     if largest > SUSPECT or "skipped" in steps[-1] or not math.isfinite(sum(scores[-1:])):
-        rows = Loader(trainer.loader.dataset, 256, shuffle=False, rows=trainer.loader.rows_at(applied[0]))
+        rows = held_out(trainer.loader.dataset, trainer.loader.rows_at(applied[0]))
         with np.errstate(all="ignore"):
             loss = evaluate(trainer.model, rows, loss=trainer.loss, objective=trainer.objective)["loss"]
         if not math.isfinite(loss):
-            raise RunError(f"The run diverged: its loss is not finite after step {applied[-1]}. {_MEND}.")
+            raise RunError(f"The run diverged: its loss is not finite after step {applied[-1]}. {LESS_RATE}.")

@@ -28,11 +28,7 @@ def _layer(model: nn.Module, weight: str) -> Any:
 
 @no_grad()
 def calibrate(
-    model: Any,
-    roundings: Mapping[str, Rounding],
-    batches: Iterable[Batch],
-    method: str,
-    percentile: float,
+    model: Any, roundings: Mapping[str, Rounding], batches: Iterable[Batch], method: str, percentile: float
 ) -> None:
     "Give each rounding the column factors that suit its layer's inputs."
 
@@ -43,10 +39,8 @@ def calibrate(
 
     seen = {name: Inputs(method, percentile) for name in roundings}
     layers = {name: _layer(model, name) for name in roundings}
-    with (
-        rerouted({layer: functools.partial(watch, name, layer.forward) for name, layer in layers.items()}),
-        nn.module.evaluating(model),
-    ):
+    watched = {layer: functools.partial(watch, name, layer.forward) for name, layer in layers.items()}
+    with rerouted(watched), nn.module.evaluating(model):
         for batch in batches:
             model.loss(batch)
     for name, rounding in roundings.items():

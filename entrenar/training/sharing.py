@@ -166,16 +166,14 @@ def _tally(rank: Rank, settings: dict[str, Any], rows: list[int], size: int, kee
     if objective.groups(trainer.loader.dataset, np.array(rows[:size])) is None:
         size *= world.size  # which would change the groups, if there were any
     loader = Loader(trainer.loader.dataset, size, shuffle=False, rows=np.array(rows))
+    own_batches = functools.partial(_own_batches, world, objective, trainer.model, loader)
     steps = map(loader.rows_at, range(1, len(loader) + 1))
-    batches = (
-        batch for each in steps for batch in _own_batches(world, objective, trainer.model, loader, each)
+    own = tally(
+        trainer.model, objective, itertools.chain.from_iterable(map(own_batches, steps)), keep_outputs
     )
-    own = tally(trainer.model, objective, batches, keep_outputs)
     rank.shards.serve()
-    found = [
-        list(np.load(io.BytesIO(each), allow_pickle=False).values())
-        for each in world.exchange_bytes(_packed(own))
-    ]
+    files = map(io.BytesIO, world.exchange_bytes(_packed(own)))
+    found = [list(np.load(file, allow_pickle=False).values()) for file in files]
     labels, outputs = ([arrays[i] for arrays in found if arrays] for i in (0, 1))
     return Tally(added(world.exchange(own.sums)), labels, outputs)
 
@@ -187,9 +185,8 @@ def _collect(rank: Rank, number: int, name: str) -> Array:
 
 
 def _received(rank: Rank, number: int, tensor: Array | Stored | None) -> Array:
-    values = (
-        np.empty(rank.shards.parameters[number].shape, np.float32) if tensor is None else values_of(tensor)
-    )
+    shape = rank.shards.parameters[number].shape
+    values = np.empty(shape, np.float32) if tensor is None else values_of(tensor)
     if isinstance(tensor, Stored):
         tensor.release_pages()
     rank.world.broadcast(values)
@@ -246,9 +243,8 @@ def _send_traces(rank: Rank) -> None:
 def _finish(rank: Rank, scratch: Path | None = None) -> list[dict[str, float]]:
     used = dict(rank.world.used)
     rank.shards.release(scratch)
-    return rank.world.exchange(
-        {"peak_memory_bytes": peak_memory(), "threads": kernels.get_num_threads()} | used
-    )
+    own = {"peak_memory_bytes": peak_memory(), "threads": kernels.get_num_threads()}
+    return rank.world.exchange(own | used)
 
 # %% ../../nbs/17_training/10_sharing.ipynb #c4e5bd3c
 class Orders(Strategy):
@@ -275,14 +271,10 @@ class Orders(Strategy):
     def evaluate(
         self, trainer: Trainer, data: Dataset | Loader, metrics: Sequence[Metric]
     ) -> dict[str, float]:
-        if not (
-            isinstance(data, Loader) and data.dataset is trainer.loader.dataset and data.rows is not None
-        ):
+        if not isinstance(data, Loader) or data.dataset is not trainer.loader.dataset or data.rows is None:
             return super().evaluate(trainer, data, metrics)  # the followers do not have these rows
-        functions = named_metrics(metrics)
-        found = _tally(
-            self.rank, _settings(trainer), data.rows.tolist(), data.batch_size, any(functions.values())
-        )
+        functions, rows = named_metrics(metrics), data.rows.tolist()
+        found = _tally(self.rank, _settings(trainer), rows, data.batch_size, any(functions.values()))
         return found.scores(functions)
 
     def optimizer_state(self, trainer: Trainer) -> dict[str, Any]:
@@ -290,18 +282,16 @@ class Orders(Strategy):
         for number, state in saved["state"].items():
             shape = self.rank.shards.parameters[number].shape
             for name in [name for name, value in state.items() if isinstance(value, np.ndarray)]:
-                state[name] = LazyTensor(
-                    "float32", shape, functools.partial(_collect, self.rank, number, name)
-                )
+                fetch = functools.partial(_collect, self.rank, number, name)
+                state[name] = LazyTensor("float32", shape, fetch)
         return saved
 
     def load_optimizer(self, trainer: Trainer, saved: dict[str, Any]) -> None:
         trainer.optimizer.load_state_dict(saved | {"state": {}})
         for number, state in saved["state"].items():
             tensors = {name: value for name, value in state.items() if isinstance(value, Stored)}
-            if any(
-                tensor.shape != self.rank.shards.parameters[int(number)].shape for tensor in tensors.values()
-            ):
+            shape = self.rank.shards.parameters[int(number)].shape
+            if any(tensor.shape != shape for tensor in tensors.values()):
                 raise InputError(
                     "The saved optimizer had parameters of other shapes. Build the model in the same way."
                 )
@@ -322,9 +312,8 @@ class Distributed(Orders):
     find_unused: bool = False
 
     def _join(self, trainer: Trainer) -> None:
-        shards = STRATEGIES[self.kind](
-            self.world, trainer.trained, trainer.optimizer, self.as_view, self.find_unused
-        )
+        options = self.as_view, self.find_unused
+        shards = STRATEGIES[self.kind](self.world, trainer.trained, trainer.optimizer, *options)
         self.rank = Rank(trainer, shards, self.world)
         self.world.used.clear()
 

@@ -59,9 +59,8 @@ class Best:
             raise InputError(f"mode must be 'min' or 'max', not {brief(mode)}.")
         name = metric.removeprefix("val_") if isinstance(metric, str) else next(iter(named_metrics(metric)))
         self.key, self.min_delta = f"val_{name}", min_delta
-        self.mode = mode or next(
-            (way for way, words in _DIRECTIONS.items() if words & set(name.split("_"))), None
-        )
+        ways = (way for way, words in _DIRECTIONS.items() if words & set(name.split("_")))
+        self.mode = mode or next(ways, None)
         self.record: Record | None = None
 
     def improved(self, record: Record) -> bool:
@@ -70,8 +69,7 @@ class Best:
             raise InputError(f"Validation does not compute {self.key}. Add '{self.key[4:]}' to its metrics.")
         if self.mode is None:
             raise InputError(f"Is a higher {self.key} better? Say so with mode 'max', or else give 'min'.")
-        sign = {"min": -1, "max": 1}[self.mode]
-        value = record[self.key]
+        sign, value = {"min": -1, "max": 1}[self.mode], record[self.key]
         gained = math.isfinite(value) and (
             self.record is None or sign * (value - self.record[self.key]) > self.min_delta
         )
@@ -85,9 +83,7 @@ class EarlyStopping(Callback):
     def __init__(
         self, metric: Metric = "loss", patience: int = 3, *, min_delta: float = 0.0, mode: str | None = None
     ) -> None:
-        self.best = Best(metric, mode, min_delta)
-        self.patience = patience
-        self.waited = 0
+        self.best, self.patience, self.waited = Best(metric, mode, min_delta), patience, 0
 
     def on_validation(self, trainer: Trainer, record: Record) -> None:
         self.waited = 0 if self.best.improved(record) else self.waited + 1

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from rollouts import Rollouts
 
 import entrenar as en
 from entrenar import nn, optim
 from entrenar.data import ArrayDataset, DataLoader, Loader, TokenDataset
-from entrenar.training import Checkpoints, EarlyStopping, Objective, Trainer, Validation
+from entrenar.training import Callback, Checkpoints, EarlyStopping, Objective, Trainer, Validation
 from support import WORDS, chats, disturb, tiny_model, write_rows
 
 F = nn.functional
@@ -173,16 +174,91 @@ def test_a_layer_recomputed_inside_a_disabled_block_still_has_its_adapter():
     assert [p.grad.tolist() for p in trained] == expected
 
 
-def test_two_ranks_are_one_process(job):
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_two_ranks_are_one_process(job, strategy):
     Path("mine.py").write_text(
         f"import entrenar as en\nfrom entrenar.training import Objective\nF = en.nn.functional\n{inspect.getsource(DPO)}"
     )
     write_rows("train.jsonl", PAIRS[:8])
     write_rows("val.jsonl", PAIRS[8:])
     shared = ["output.dir=two", "data.loader.batch_size=2", "training.distributed.world_size=2"]
+    shared += [f"training.distributed.strategy={strategy}"]
     one, two = en.train(job, objective=DPO()), en.train(job, shared, objective="mine.py:DPO")
     for name in "loss", "grad_norm", "reward_margin", "mean", "val_loss", "val_reward_margin":
         np.testing.assert_allclose(two.history[name], one.history[name], rtol=1e-3, atol=1e-5)
     assert one.validations[-1]["val_reward_margin"] != 0
     with pytest.raises(en.InputError, match="defines no 'Other'"):
         en.train(job, objective="mine.py:Other", force=True)
+
+
+ROLLOUTS = [
+    "data.loader.shuffle=false",
+    "lora.dropout=0.1",
+    "optimizer.eps=1e-4",
+    "training.validation.every=1",
+]
+
+
+@pytest.fixture
+def prompts(job, monkeypatch):
+    """Shared by length alone, the first two rows of each four would go to different ranks."""
+    monkeypatch.setattr("entrenar.run.saving.write_report", lambda run: None)
+    write_rows(
+        "train.jsonl", [{"input_ids": list(range(i + 3, i + 3 + n))} for i, n in enumerate([9, 8, 3, 2] * 3)]
+    )
+    write_rows("val.jsonl", [{"input_ids": list(range(4, 4 + n))} for n in (6, 5, 3, 2)])
+    return job
+
+
+class StopAt(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step(self, trainer, record):
+        if trainer.step == self.step:
+            trainer.fail("Stopped.")
+
+
+@pytest.mark.parametrize("step", [1, 3])  # after the last step, only the test rows are left to do
+def test_a_generating_objective_resumes_to_the_same_bits(prompts, step):
+    settings = [*ROLLOUTS, "data.test=val.jsonl"]
+    whole = en.train(prompts, [*settings, "output.dir=whole"], objective=Rollouts())
+    with pytest.raises(en.RunError, match="Stopped"):
+        en.train(prompts, settings, objective=Rollouts(), callbacks=[StopAt(step)])
+    resumed = en.train(prompts, settings, objective=Rollouts(), resume=True)
+    assert resumed.history.drop(columns="seconds").equals(whole.history.drop(columns="seconds"))
+    assert resumed.summary["final"] == whole.summary["final"] and whole.history["reward"].nunique() == 3
+    assert (
+        len({(run.path / "adapter/adapter_model.safetensors").read_bytes() for run in (whole, resumed)}) == 1
+    )
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_groups_stay_together_on_ranks_that_generate(prompts, strategy):
+    """In the last step one rank has no group, and under fsdp it must still serve the other's layers."""
+    settings = [*ROLLOUTS, "data.limit=10"]
+    shared = [
+        "output.dir=two",
+        "data.loader.batch_size=2",
+        f"training.distributed={{world_size: 2, strategy: {strategy}}}",
+    ]
+    one = en.train(prompts, settings, objective=Rollouts())
+    two = en.train(prompts, [*settings, *shared], objective=f"{inspect.getfile(Rollouts)}:Rollouts")
+    for name in "loss", "grad_norm", "reward", "target_tokens", "val_loss", "val_reward":
+        np.testing.assert_allclose(two.history[name], one.history[name], rtol=1e-3, atol=1e-5)
+    assert two.summary["objective"] == "Rollouts" and one.history["target_tokens"].tolist() == [4, 4, 2]
+
+
+def test_a_run_resumes_only_with_its_own_objective(prompts):
+    plain = en.train(prompts, ["output.dir=plain"])
+    run = en.train(prompts, ROLLOUTS, objective=Rollouts())
+    assert (plain.summary["objective"], run.summary["objective"]) == (None, "Rollouts")
+    for settings, objective, words in [
+        (ROLLOUTS, None, "its objective was 'Rollouts' and is now none"),
+        (ROLLOUTS, DPO(), "its objective was 'Rollouts' and is now 'DPO'"),
+        (["output.dir=plain"], Rollouts(), "its objective was none and is now 'Rollouts'"),
+    ]:
+        with pytest.raises(en.InputError, match=words):
+            en.train(prompts, settings, objective=objective, resume=True)
+    by_name = en.train(prompts, ROLLOUTS, objective=f"{inspect.getfile(Rollouts)}:Rollouts", resume=True)
+    assert by_name.status == "completed"

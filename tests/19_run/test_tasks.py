@@ -17,8 +17,7 @@ from support import write_rows
 class Counting(Task):
     """From nothing but the abstract methods: a language model on rows such as {"up_to": 5}."""
 
-    def __init__(self, m, base, started, objective):
-        super().__init__(m, base, started, objective)
+    def open(self, base):
         self.ends = []
 
     def read(self, rows, label_by):
@@ -84,6 +83,30 @@ def test_a_resolved_manifest_is_frozen_at_every_depth(job):
         for section, name in (m, "seed"), (m.data.loader, "batch_size"), (m.monitoring.alerts[0], "patience"):
             with pytest.raises(AttributeError, match="frozen"):
                 setattr(section, name, 1)
+
+
+def test_so_are_its_lists_and_dictionaries(job):
+    job.with_name("names.jinja").write_text("{{ names }}{% for m in messages %}{{ m.content }}{% endfor %}")
+    first = resolve(
+        job,
+        [
+            "data.chat_template=names.jinja",
+            "data.chat_template_kwargs={names: [a]}",
+            "monitoring.alerts=[{condition: stall}]",
+        ],
+    )
+    for m in first, open_job(first).m:
+        variables = m.data.chat_template_kwargs
+        for change in (
+            m.lora.target_modules.pop,
+            m.monitoring.alerts.clear,
+            variables.clear,
+            variables["names"].pop,
+        ):
+            with pytest.raises(TypeError, match="frozen"):
+                change()
+        assert variables == {"names": ["a"]} and m.lora.target_modules == ["all-linear"]
+        m.model_dump()["lora"]["target_modules"].append("a dump is the caller's own")
 
 
 def test_a_programs_manifest_can_be_edited_before_and_after_a_run(job):

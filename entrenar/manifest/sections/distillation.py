@@ -66,12 +66,12 @@ class Distillation(Switch):
     layers: Annotated[Layers | None, BeforeValidator(_as_layers)] = None
 
     @property
-    def faculty(self) -> list[Teacher]:
+    def all_teachers(self) -> list[Teacher]:
         return [self.teacher] if self.teacher else list(self.teachers)
 
     def faults(self) -> Iterator[tuple[str, str]]:
         "Keys that cannot go together."
-        if not self.faculty:
+        if not self.all_teachers:
             yield "distillation", "needs a teacher, with its source."
         if self.teacher and self.teachers:
             yield "distillation.teachers", "cannot go with teacher. Keep one."

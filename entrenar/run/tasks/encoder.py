@@ -6,8 +6,7 @@
 __all__ = ['text_and_target', 'EncoderTask']
 
 # %% ../../../nbs/19_run/05_encoder.ipynb #b5b311de
-import datetime
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ... import distill
@@ -15,10 +14,9 @@ from ...base.errors import InputError, brief, say
 from ...data.features import Column, fit_target
 from ...data.headers import NO_HEADER
 from ...data.loader import Loader
-from ...data.reading import Rows, find_name
+from ...data.reading import find_name
 from ...data.tables import Table
 from ...data.tokenizer import load_tokenizer
-from ...evaluation.objective import Objective
 from ...formats.hub import locate_adapter
 from ...formats.runs import result_in
 from ...kernels import Array
@@ -28,7 +26,7 @@ from ...models import Encoder
 from ..adapting import lora_values, starting_model
 from ..resolving import with_values
 from ..task import length_within
-from .table import TargetTask, leave_unused, refuse_flags, score_table, task_name
+from .table import TargetTask, leave_unused, refuse_flags, task_name
 
 # %% ../../../nbs/19_run/05_encoder.ipynb #72999351
 def text_and_target(
@@ -79,23 +77,16 @@ def _give_head(model: Encoder, target: Column, m: Manifest) -> None:
     model.with_head(target.vocabulary).units = target.mean, target.scale
 
 # %% ../../../nbs/19_run/05_encoder.ipynb #ba526147
-def _read_as(model: Encoder, reading: dict[str, Any]) -> Encoder:
-    refuse_flags(reading.keys() & {"ignore_columns"})
-    model.config["entrenar"] = model.config.get("entrenar", {}) | reading
-    return model
-
-# %% ../../../nbs/19_run/05_encoder.ipynb #96d6ce30
 class EncoderTask(TargetTask):
     "An encoder and its labelled texts."
 
     kind, micro_batch_tokens = "encoder", 1024
 
-    def __init__(
-        self, m: Manifest, base: Encoder, started: datetime.datetime, objective: Objective | None = None
-    ) -> None:
-        self.tokenizer = load_tokenizer(m.data.tokenizer) if m.data.tokenizer else base.tokenizer
-        found = {"data.max_length": length_within(m.data.max_length, base.max_length)} | lora_values(m, base)
-        super().__init__(with_values(m, found), base, started, objective)
+    def open(self, base: Encoder) -> None:
+        super().open(base)
+        self.tokenizer = load_tokenizer(self.m.data.tokenizer) if self.m.data.tokenizer else base.tokenizer
+        found = {"data.max_length": length_within(self.m.data.max_length, base.max_length)}
+        self.m = with_values(self.m, found | lora_values(self.m, base))
 
     def choose_columns(self, table: Table) -> tuple[str, dict[str, Any]]:
         data = self.m.data
@@ -125,9 +116,8 @@ class EncoderTask(TargetTask):
 
     def teach(self, teacher: distill.Teacher, student: Any, source: str) -> None:
         same_text = {"inputs": student.features.inputs} if isinstance(teacher.model, Encoder) else {}
-        teacher.dataset = teacher.model.features.model_copy(update=same_text).dataset(
-            self.tables, labelled=False
-        )
+        features = teacher.model.features.model_copy(update=same_text)
+        teacher.dataset = features.dataset(self.tables, labelled=False)
 
     def finish(self, model: Any, held_out: Mapping[str, Loader]) -> dict[str, Any]:
         results = super().finish(model, held_out)
@@ -135,9 +125,6 @@ class EncoderTask(TargetTask):
         return results
 
     @staticmethod
-    def score(model: Any, rows: Rows, run: Manifest, reading: dict[str, Any]) -> dict[str, float]:
-        return score_table(_read_as(model, reading), rows, run)
-
-    @staticmethod
-    def predictor(model: Any, source: str, reading: dict[str, Any]) -> Callable[[Table], Iterable[Any]]:
-        return _read_as(model, reading).predict
+    def take_flags(model: Any, reading: dict[str, Any]) -> None:
+        refuse_flags(reading.keys() & {"ignore_columns"})
+        model.config["entrenar"] = model.config.get("entrenar", {}) | reading

@@ -20,7 +20,6 @@ from ...data.reading import Rows
 from ...data.tokenizer import Tokenizer, load_tokenizer, train_tokenizer
 from ...data.tokens import TokenDataset
 from ...evaluation import evaluate
-from ...evaluation.objective import Objective
 from ...kernels import Array
 from ...manifest.schema import Manifest
 from ...manifest.sections.inputs import Data
@@ -32,10 +31,8 @@ from ..task import Task, length_within, refuse_misfits
 
 # %% ../../../nbs/19_run/03_text.ipynb #3e11541a
 def _sample_text(m: Manifest) -> Iterator[str]:
-    size = 0
-    for row in Rows(
-        m.data.train or m.data.source or m.training.curriculum[0].data[0].path, **m.data.reading()
-    ):
+    size, source = 0, m.data.train or m.data.source or m.training.curriculum[0].data[0].path
+    for row in Rows(source, **m.data.reading()):
         for value in row.fields.values():
             if isinstance(value, str) and (size := size + len(value)) < 10_000_000:
                 yield value.encode(errors="ignore").decode()
@@ -91,9 +88,8 @@ def _warn_of_an_untrained_end(model: Any, dataset: TokenDataset, rows: Array) ->
 # %% ../../../nbs/19_run/03_text.ipynb #0eb7446c
 def _score(model: CausalLM, rows: Rows, run: Manifest, reading: dict[str, Any]) -> dict[str, float]:
     reading = {"max_length": min(1024, model.max_length)} | _fields(run.data) | reading
-    if reading["max_length"] > model.max_length or (
-        "output_column" in reading and "input_column" not in reading
-    ):
+    unpaired = "output_column" in reading and "input_column" not in reading
+    if reading["max_length"] > model.max_length or unpaired:
         raise InputError(
             f"--max-length may be at most {model.max_length} for this model, and --output-column needs --input-column."
         )
@@ -112,14 +108,8 @@ class TextTask(Task):
 
     score, export_check = staticmethod(_score), staticmethod(_export_check)
 
-    def __init__(
-        self,
-        m: Manifest,
-        base: CausalLM | None,
-        started: datetime.datetime,
-        objective: Objective | None = None,
-    ) -> None:
-        m = with_values(m, {"model.task": m.model.task or "causal_lm"})
+    def open(self, base: CausalLM | None) -> None:
+        m = with_values(self.m, {"model.task": self.m.model.task or "causal_lm"})
         refuse_misfits(m, "decoder")
         found = lora_values(m, base)
         tokenizer = load_tokenizer(m.data.tokenizer) if m.data.tokenizer else base.tokenizer if base else None
@@ -129,14 +119,9 @@ class TextTask(Task):
             tokenizer, sizes = _new_model(m, tokenizer)
             vocab_size, limit = sizes["vocab_size"], sizes["max_position_embeddings"]
             found |= {f"model.architecture.{name}": size for name, size in sizes.items()}
-        super().__init__(
-            with_values(m, found | {"data.max_length": length_within(m.data.max_length, limit)}),
-            base,
-            started,
-            objective,
-        )
-        self.tokenizer = _with_template(tokenizer, m.data, started)
-        make = objective.dataset if objective else TokenDataset
+        self.m = with_values(m, found | {"data.max_length": length_within(m.data.max_length, limit)})
+        self.tokenizer = _with_template(tokenizer, m.data, self.started)
+        make = self.objective.dataset if self.objective else TokenDataset
         self.dataset = make(None, self.tokenizer, vocab_size=vocab_size, **_fields(self.m.data))
 
     def read(self, rows: Rows, label_by: str | None) -> tuple[Array, str]:
@@ -157,10 +142,8 @@ class TextTask(Task):
         return [digest(*self.dataset[row]) for row in rows]
 
     def show(self, row: int) -> str:
-        data = self.dataset
-        cut = (
-            f"{data.counts['cut']:,} rows cut at {data.max_length} tokens, {data.counts['dropped']:,} dropped"
-        )
+        data, counts = self.dataset, self.dataset.counts
+        cut = f"{counts['cut']:,} rows cut at {data.max_length} tokens, {counts['dropped']:,} dropped"
         return f"The first row, with its trained tokens between ⟦ and ⟧:\n\n{data.show(row)}\n\n{cut}"
 
     def teach(self, teacher: distill.Teacher, student: Any, source: str) -> None:
