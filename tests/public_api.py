@@ -2,6 +2,7 @@
 
 It never changes or removes a line. To promise a new method or attribute, write its bare name in python.txt first.
 A new line there may be cut down to the parameters that users need, or to `(...)` where no parameter is promised.
+To promise a new parameter, write the whole call again on a line of its own.
 """
 
 import ast
@@ -133,9 +134,9 @@ def manifest():
 
 
 def python():
-    lines = dict.fromkeys(exports(), "") | {line.partition("(")[0]: line for line in pinned("python")}
-    for name, line in lines.items():
-        yield line if "(" in line else f"{name}{signature_of(find(name)) or ''}".replace("Ellipsis", "...")
+    lines = pinned("python")
+    for line in [*lines, *set(exports()) - {line.partition("(")[0] for line in lines}]:
+        yield line if "(" in line else f"{line}{signature_of(find(line)) or ''}".replace("Ellipsis", "...")
 
 
 if __name__ == "__main__":
