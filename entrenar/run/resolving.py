@@ -16,8 +16,8 @@ from ..base.errors import InputError
 from ..base.files import PathLike
 from ..manifest.paths import anchored, missing_files
 from ..manifest.reading import load_manifest
-from ..manifest.rules import has_momentum, split_shares, variant_sections, watched_metrics
-from ..manifest.schema import Manifest
+from ..manifest.rules import has_momentum, split_shares, watched_metrics
+from ..manifest.schema import Manifest, variant_sections
 from ..manifest.sections.inputs import Split
 from ..manifest.tasks import TASKS
 from ..training.validation import Best
