@@ -148,14 +148,10 @@ def _check_tokenizer(ours: Tokenizer, theirs: Tokenizer | None) -> None:
         say(
             f"Warning: the file has no room for the stop token {brief(ours.decode([min(lost)]))}. The Modelfile lists it."
         )
-    for text, where in (
-        (sample_chat(ours), "next to special tokens"),
-        ("ﬁ² Ａ", "that its tokenizer normalizes"),
-    ):
-        if (
-            len({tuple(each.backend.encode(text, add_special_tokens=False).ids) for each in (ours, theirs)})
-            > 1
-        ):
+    samples = {"next to special tokens": sample_chat(ours), "that its tokenizer normalizes": "ﬁ² Ａ"}
+    for where, text in samples.items():
+        before, after = (each.backend.encode(text, add_special_tokens=False).ids for each in (ours, theirs))
+        if before != after:
             say(f"Warning: llama.cpp will give other ids than training did for text {where}.")
 
 # %% ../../nbs/11_export/05_checking.ipynb #cb910812
@@ -185,10 +181,8 @@ def check_stages(conversion: Conversion, reloaded: Any, batch: TokenBatch) -> di
         if not math.isfinite(scores["kl"]):
             raise _broke(name, "its predictions are not finite")
         if scores["kl"] > EXACT_KL and (name == "merged" or lossless):
-            raise _broke(
-                name,
-                f"it should predict as the trained model does, and its KL divergence is {scores['kl']:.3g}",
-            )
+            why = f"it should predict as the trained model does, and its KL divergence is {scores['kl']:.3g}"
+            raise _broke(name, why)
     if (kl := stages["quantized"]["kl"]) > HEAVY_KL:
         say(
             f"Warning: the quantized stage changed the model badly (KL divergence {kl:.2f}). Use a type with more bits."

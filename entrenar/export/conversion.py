@@ -63,10 +63,10 @@ class Conversion:
 
     def __post_init__(self) -> None:
         self.sources = plain_tensors(self.model)
-        self._wait = Wait("Writing tensors", len(self.sources))
         self.shapes = {
-            name.replace(".base_layer.", "."): p.shape for name, p in self.model.named_parameters()
+            n: (t.weight if isinstance(t, LoraLayer) else t).shape for n, t in self.sources.items()
         }
+        self._wait = Wait("Writing tensors", len(self.sources))
         self.records: list[dict] = []
         self.checksums: dict[str, int] = {}
         self._along, self._largest = np.zeros(2), 0.0
@@ -85,11 +85,8 @@ class Conversion:
 
     def lazy_tensor(self, name: str, format: str) -> LazyTensor:
         adapted, count = isinstance(self.sources[name], LoraLayer), math.prod(self.shapes[name])
-        held = (
-            4 * count
-            if adapted
-            else count * BYTES_PER_VALUE.get(format, 0.5) * (format != self.format_of(name))
-        )
+        copied = BYTES_PER_VALUE.get(format, 0.5) if format != self.format_of(name) else 0
+        held = count * (4 if adapted else copied)
         if held > self._largest:
             need_memory(held, f"Converting {name}", "Export on a machine with more.")
             self._largest = held
@@ -99,15 +96,8 @@ class Conversion:
         "Some values in a format, on the record."
         result, error = convert(name, values, format, self.roundings.get(name))
         bits = 8 * result.data.size / math.prod(result.shape)
-        self.records.append(
-            {
-                "name": name,
-                "shape": list(result.shape),
-                "type": format,
-                "bits_per_weight": bits,
-                "error": error,
-            }
-        )
+        about = {"name": name, "shape": list(result.shape), "type": format}
+        self.records.append(about | {"bits_per_weight": bits, "error": error})
         return result
 
     def _make(self, name: str, format: str) -> Stored:

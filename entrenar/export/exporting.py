@@ -6,6 +6,7 @@
 __all__ = ['export_folder', 'export_model', 'export_adapter']
 
 # %% ../../nbs/11_export/07_exporting.ipynb #f7f1a116
+import functools
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -67,18 +68,10 @@ def export_folder(
     force: bool = True,
 ) -> Report:
     "Write a folder with its tensors in these formats, and check it."
-    type = next(
-        (format for format in formats.values() if format not in BYTES_PER_VALUE), next(iter(formats.values()))
-    )
-    return _checked(
-        conversion,
-        path,
-        type,
-        data,
-        lambda partial: write_folder(conversion, formats, partial),
-        load_model,
-        force,
-    )
+    used = list(formats.values())
+    type = next((format for format in used if format not in BYTES_PER_VALUE), used[0])
+    write = functools.partial(write_folder, conversion, formats)
+    return _checked(conversion, path, type, data, write, load_model, force)
 
 # %% ../../nbs/11_export/07_exporting.ipynb #628ebdbf
 def export_model(
@@ -96,10 +89,7 @@ def export_model(
     usual = "bf16" if conversion.matrix_formats() == {"bfloat16"} else "f16"
     name = file_type(type or usual)
     text = modelfile(model.tokenizer, Path(path).name) if getattr(model, "tokenizer", None) else ""
-
-    def write(partial: Path) -> None:
-        write_gguf(conversion, name, partial, Path(path).stem)
-
+    write = functools.partial(write_gguf, conversion, name, title=Path(path).stem)
     beside = {Path(path).with_suffix(".Modelfile"): text}
     return _checked(conversion, path, name, data, write, load_gguf, force, beside)
 
@@ -121,19 +111,11 @@ def export_adapter(
         )
 
     def load(partial: Path) -> Any:
-        bare = model.__class__(
-            model.config, SavedWeights({n: base_of(t) for n, t in conversion.sources.items()}, path)
-        )
+        weights = SavedWeights({name: base_of(source) for name, source in conversion.sources.items()}, path)
+        bare = model.__class__(model.config, weights)
         bare.tokenizer = model.tokenizer
         load_gguf_adapter(bare, partial)
         return bare
 
-    return _checked(
-        conversion,
-        path,
-        format,
-        data,
-        lambda partial: write_gguf_adapter(conversion, format, partial),
-        load,
-        force,
-    )
+    write = functools.partial(write_gguf_adapter, conversion, format)
+    return _checked(conversion, path, format, data, write, load, force)

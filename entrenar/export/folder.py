@@ -45,9 +45,8 @@ def folder_formats(conversion: Conversion, type: str | None) -> dict[str, str]:
 def write_folder(conversion: Conversion, formats: dict[str, str], folder: Path) -> None:
     "Write the weights in these formats, with the config and the tokenizer."
     model: Any = conversion.model
-    config, tensors = packed(
-        model.config, {name: conversion.lazy_tensor(name, formats[name]) for name in formats}
-    )
+    lazy = {name: conversion.lazy_tensor(name, format) for name, format in formats.items()}
+    config, tensors = packed(model.config, lazy)
     write_weights(folder, model.to_file(tensors) if isinstance(model, Network) else tensors)
     if isinstance(model, CausalLM):
         config["tie_word_embeddings"] = "lm_head.weight" not in formats
@@ -62,11 +61,8 @@ def write_folder(conversion: Conversion, formats: dict[str, str], folder: Path) 
 def inputs_of(model: Any) -> list[Path]:
     "The files that a model and its adapter were loaded from, outside the Hub's cache."
     base = None if getattr(model, "revision", None) else getattr(model, "source", None)
-    return [
-        file
-        for source in filter(None, [base, getattr(model, "adapter_source", None)])
-        for file in files_of(source)
-    ]
+    sources = filter(None, [base, getattr(model, "adapter_source", None)])
+    return [file for source in sources for file in files_of(source)]
 
 
 def save_model(model: Any, folder: PathLike, type: str | None = None, *, force: bool = False) -> None:

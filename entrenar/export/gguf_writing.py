@@ -44,9 +44,8 @@ def tensor_format(type: str, name: str, shape: tuple[int, ...], layers: int, is_
         return "float32"
     sensitive = layer < layers // 8 or layer >= 7 * layers // 8 or (layer - layers // 8) % 3 == 2
     mixed = type.endswith("_m") and sensitive and name.endswith(("attn_v.weight", "ffn_down.weight"))
-    return fitting(
-        "q6_k" if mixed or (is_head and format not in (*BYTES_PER_VALUE, "q8_0")) else format, shape[-1]
-    )
+    rounded_head = is_head and format not in (*BYTES_PER_VALUE, "q8_0")
+    return fitting("q6_k" if mixed or rounded_head else format, shape[-1])
 
 # %% ../../nbs/11_export/02_gguf.ipynb #e3ed1e33
 def metadata_of(model: Any) -> dict[str, Any]:
@@ -94,10 +93,9 @@ def write_gguf(conversion: Conversion, type: str, path: Path, title: str) -> Non
 
     tensors = {name: lazy_tensor(array) for name, array in settings_to_gguf(model)[1].items()}
     for name, theirs in names.items():
-        format = tensor_format(
-            type, theirs, conversion.shapes[name], settings.num_hidden_layers, theirs == head
-        )
-        tensors[theirs] = LazyTensor(format, conversion.shapes[name], functools.partial(make, name, format))
+        shape = conversion.shapes[name]
+        format = tensor_format(type, theirs, shape, settings.num_hidden_layers, theirs == head)
+        tensors[theirs] = LazyTensor(format, shape, functools.partial(make, name, format))
     about = {"type": "model", "name": _inert(title), "file_type": FILE_TYPES[type], "quantization_version": 2}
     save_gguf(path, {f"general.{key}": value for key, value in about.items()} | metadata, tensors)
 
@@ -130,9 +128,7 @@ def write_gguf_adapter(conversion: Conversion, format: str, path: Path) -> None:
         gain = layer.scale * layer.rank / alpha
         down = conversion.encoded(f"{place}.lora_A.weight", Stored.of(layer.factors()[1]), format)
         up = conversion.encoded(f"{place}.lora_B.weight", Stored.of(layer.factors()[0] * gain), format)
-        tensors[f"{family.tensor_name(name)}.lora_a"] = lazy_tensor(down)
-        tensors[f"{family.tensor_name(name)}.lora_b"] = lazy_tensor(
-            family.reordered(name, up, model.settings)
-        )
+        for factor, tensor in ("a", down), ("b", family.reordered(name, up, model.settings)):
+            tensors[f"{family.tensor_name(name)}.lora_{factor}"] = lazy_tensor(tensor)
     about = {"general.architecture": family.architecture, "general.type": "adapter"}
     save_gguf(path, about | {"adapter.type": "lora", "adapter.lora.alpha": alpha}, tensors)

@@ -95,17 +95,12 @@ def go_template(outline: Outline) -> str:
     "A template for Ollama that writes prompts by this outline."
     ending = _joint(outline, "end")
     if outline.has("unthinking end"):
-        ending = _if(
-            "and .IsThinkSet (not .Think)", _joint(outline, "unthinking end") + "{{ else }}" + ending
-        )
-    last = "{{ $last := 0 }}" + _if(
-        "$i, $m := .Messages", _if('eq $m.Role "user"', "{{ $last = $i }}"), "range"
-    )
-    start = (
-        _RESPELL * outline.has("tool")
-        + _tags(outline)
-        + last * (outline.system_last or outline.has("thought"))
-    )
+        unthinking = _joint(outline, "unthinking end")
+        ending = _if("and .IsThinkSet (not .Think)", unthinking + "{{ else }}" + ending)
+    start = _RESPELL * outline.has("tool") + _tags(outline)
+    if outline.system_last or outline.has("thought"):
+        note_question = _if('eq $m.Role "user"', "{{ $last = $i }}")
+        start += "{{ $last := 0 }}" + _if("$i, $m := .Messages", note_question, "range")
     turns = _if("$i, $m := .Messages", _turn(outline), "range")
     return start + '{{ $at := "start" }}' + turns + _if('ne $at "answer"', ending)
 

@@ -82,12 +82,8 @@ class Probe(NamedTuple):
         "The prompt, as joints with the kind of a slot between each two."
         template: Any = tokenizer.template_for(self.tools)
         options = {"enable_thinking": False} if self.unthinking else {}
-        text = template.render(
-            list(map(dialect_of(template).translate, self.chat)),
-            True,
-            [_TOOL] * self.tools or None,
-            **options,
-        )
+        chat = list(map(dialect_of(template).translate, self.chat))
+        text = template.render(chat, True, [_TOOL] * self.tools or None, **options)
         for kind, value in ("tool", _TOOL), ("arguments", _ARGUMENTS):
             text = text.replace(json.dumps(value, ensure_ascii=False), _mark(kind))
         return re.split(_mark(r"(\w+)"), text)
@@ -103,11 +99,9 @@ def _fitted(tokenizer: Tokenizer, outline: Outline, probes: Iterable[Probe]) -> 
         if pieces[1::2] != list(outline.slots(probe.chat, probe.tools)):
             return None
         kinds = ["start", *pieces[1::2], "unthinking end" if probe.unthinking else "end"]
-        if any(
-            joints.setdefault(pair, text) != text
-            for pair, text in zip(itertools.pairwise(kinds), pieces[::2])
-        ):
-            return None
+        for pair, text in zip(itertools.pairwise(kinds), pieces[::2]):
+            if joints.setdefault(pair, text) != text:
+                return None
     return outline._replace(joints=joints)
 
 
@@ -123,17 +117,15 @@ def _with_system(tokenizer: Tokenizer, plain: Outline) -> Outline:
     orders = plain, plain._replace(system_last=True)
     leading = {("start", "system"): plain.joints["start", "question"], ("system", "question"): "\n\n"}
     found = _first_fit(tokenizer, orders, _probes("SQ SQAQ SQAQAQ"))
-    return found or plain._replace(
-        joints=plain.joints | leading
-    )  # with no turn of its own, it leads the first question
+    # With no turn of its own, the system text leads the first question.
+    return found or plain._replace(joints=plain.joints | leading)
 
 
 def _with_thoughts(tokenizer: Tokenizer, outline: Outline) -> Outline | None:
     tools = int(outline.has("tool"))
     probes = _probes("QaQ") + _probes("QcR QbRRcR QcRaQ" * tools, 1)
-    found = _first_fit(
-        tokenizer, (outline._replace(thoughts=kept) for kept in ("none", "recent", "all")), probes
-    )
+    choices = (outline._replace(thoughts=kept) for kept in ("none", "recent", "all"))
+    found = _first_fit(tokenizer, choices, probes)
     return found and _fitted(tokenizer, found, _probes("Q QAQ", 0, True) + _probes("QCR" * tools, 1, True))
 
 

@@ -12,6 +12,16 @@ from dataclasses import dataclass
 from typing import Any
 
 # %% ../../nbs/11_export/06_report.ipynb #1174e945
+def _error_table(matrices: list[dict[str, Any]], every_tensor: bool) -> list[str]:
+    worst = sorted((t for t in matrices if t["error"]), key=lambda tensor: -tensor["error"])[:3]
+    title, shown = ("tensor", matrices) if every_tensor else ("largest errors", worst)
+    width = max([14, *(len(t["name"]) for t in shown)])
+    rows = [
+        f"{t['name']:{width}}  {t['bits_per_weight']:5.2f}  {t['error']:6.2%}  {t['type']}" for t in shown
+    ]
+    return [f"{title:{width}}  {'bits':>5}  {'error':>6}  type", *rows, ""] if rows else []
+
+# %% ../../nbs/11_export/06_report.ipynb #edac7ac7
 @dataclass
 class Report:
     """What an export wrote, and what its check found on `target_tokens` tokens.
@@ -34,29 +44,17 @@ class Report:
     def text(self, every_tensor: bool = False) -> str:
         "The report as tables, with all the matrices or only the three that lost most."
         matrices = [tensor for tensor in self.tensors if len(tensor["shape"]) == 2]
-        worst = sorted((t for t in matrices if t["error"]), key=lambda tensor: -tensor["error"])[:3]
-        lines, shown = [], matrices if every_tensor else worst
-        if shown:
-            title = "tensor" if every_tensor else "largest errors"
-            width = max(14, *(len(t["name"]) for t in shown))
-            lines += [f"{title:{width}}  {'bits':>5}  {'error':>6}  type"]
-            lines += [
-                f"{t['name']:{width}}  {t['bits_per_weight']:5.2f}  {t['error']:6.2%}  {t['type']}"
-                for t in shown
-            ] + [""]
+        lines = _error_table(matrices, every_tensor)
         if self.stages:
-            lines += [
-                f"stage      agreement  KL divergence     loss   (on {self.target_tokens} tokens of {self.checked_on})"
-            ]
-            lines += [
-                f"{name:9}  {s['agreement']:9.1%}  {s['kl']:13.5f}  {s['loss']:7.4f}"
-                for name, s in self.stages.items()
-            ] + [""]
+            basis = f"(on {self.target_tokens} tokens of {self.checked_on})"
+            lines.append(f"stage      agreement  KL divergence     loss   {basis}")
+            for name, s in self.stages.items():
+                lines.append(f"{name:9}  {s['agreement']:9.1%}  {s['kl']:13.5f}  {s['loss']:7.4f}")
+            lines.append("")
         if self.tuning_kept is not None:
             lines += [f"The weights keep {max(self.tuning_kept, 0):.0%} of the adapter's update."]
-        kinds = ", ".join(
-            f"{count} in {kind}" for kind, count in Counter(t["type"] for t in matrices).most_common()
-        )
+        counts = Counter(tensor["type"] for tensor in matrices)
+        kinds = ", ".join(f"{count} in {kind}" for kind, count in counts.most_common())
         size = f"{self.bytes / 1e6:,.1f} MB, {self.bits_per_weight:.2f} bits per weight"
         return "\n".join([*lines, f"{self.path}: {self.type}, {size} (matrices: {kinds})"])
 

@@ -6,7 +6,6 @@
 __all__ = ['MOST_ENTRIES', 'is_gguf', 'Gguf', 'save_gguf']
 
 # %% ../../nbs/06_formats/02_gguf.ipynb #7a07c99b
-import math
 import mmap
 import struct
 from collections.abc import Iterator, Mapping
@@ -20,9 +19,8 @@ from ..base.errors import InputError, brief
 from ..base.files import PathLike, write_behind
 from ..base.spans import file_span
 from ..base.types import GGML_TYPES
-from .safetensors import LARGEST_HEADER, LazyTensor
+from .safetensors import LARGEST_HEADER, LazyTensor, byte_count, bytes_of
 from ..kernels import Stored
-from ..kernels.stored import layout
 
 # %% ../../nbs/06_formats/02_gguf.ipynb #03711c1f
 _NUMBERS = dict(zip([0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12], "BbHhIif?Qqd"))
@@ -134,14 +132,13 @@ class Gguf:
         self.tensors: dict[str, Stored] = {}
         for name, format, shape, offset in claims:
             start = header.at + -header.at % alignment + offset
-            size = math.prod(layout(format, shape))
+            size = byte_count(format, shape)
             if start + size > len(header.data):
                 raise EOFError
             if name in self.tensors or not size:
                 raise ValueError(name)
-            self.tensors[name] = Stored.from_bytes(
-                np.frombuffer(header.data, np.uint8, size, start), format, shape
-            )
+            data = np.frombuffer(header.data, np.uint8, size, start)
+            self.tensors[name] = Stored.from_bytes(data, format, shape)
 
 # %% ../../nbs/06_formats/02_gguf.ipynb #596eae54
 def _text(text: str) -> bytes:
@@ -165,11 +162,8 @@ def _setting(key: str, value: Any) -> bytes:
 def _pieces(header: bytes, tensors: Mapping[str, LazyTensor]) -> Iterator[memoryview]:
     yield memoryview(header + bytes(-len(header) % 32))
     for name, tensor in tensors.items():
-        data = np.ascontiguousarray(Stored.of(tensor.make()).data)
-        if data.size != math.prod(layout(tensor.format, tensor.shape)):
-            raise ValueError(f"{name} was declared as {tensor[:2]} and made with {data.size} bytes.")
-        yield from (data.data, memoryview(bytes(-data.size % 32)))
-        del data
+        yield from bytes_of(name, tensor)
+        yield memoryview(bytes(-byte_count(tensor.format, tensor.shape) % 32))
 
 
 def save_gguf(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, LazyTensor]) -> None:
@@ -179,7 +173,7 @@ def save_gguf(path: Path, metadata: Mapping[str, Any], tensors: Mapping[str, Laz
     for name, (format, shape, _) in tensors.items():
         place = struct.pack(f"<I{len(shape)}QIQ", len(shape), *shape[::-1], GGML_TYPES[format], offset)
         header.append(_text(name) + place)
-        offset += -(-math.prod(layout(format, shape)) // 32) * 32
+        offset += -(-byte_count(format, shape) // 32) * 32
     need_disk(offset, path)
     with open(path, "wb") as file:
         write_behind(file, _pieces(b"".join(header), tensors), evict=False)

@@ -6,7 +6,6 @@
 __all__ = ['KEY', 'packed', 'plain_config', 'unpacked']
 
 # %% ../../nbs/06_formats/04_packed.ipynb #048c85c9
-import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
@@ -15,9 +14,9 @@ import pydantic
 
 from ..base.errors import InputError, brief
 from ..base.files import parse_settings
-from .safetensors import LazyTensor
+from .safetensors import LazyTensor, byte_count
 from ..kernels import Array, Stored
-from ..kernels.stored import layout, number_format_of
+from ..kernels.stored import number_format_of
 
 # %% ../../nbs/06_formats/04_packed.ipynb #5da8c1e4
 KEY = "quantization_config"
@@ -31,7 +30,7 @@ class _Listing(pydantic.BaseModel):
 
 
 def _as_bytes(tensor: LazyTensor) -> LazyTensor:
-    size = math.prod(layout(tensor.format, tensor.shape))
+    size = byte_count(tensor.format, tensor.shape)
     return LazyTensor("uint8", (size,), lambda: Stored.of(tensor.make()).data.ravel())
 
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['LARGEST_HEADER', 'mapped', 'byte_count', 'Safetensors', 'values_of', 'load_safetensors', 'LazyTensor', 'lazy_tensor',
-           'save_safetensors']
+           'bytes_of', 'save_safetensors']
 
 # %% ../../nbs/06_formats/00_safetensors.ipynb #ccda8391
 import ctypes
@@ -24,6 +24,7 @@ from ..base.errors import InputError, brief
 from ..base.files import PathLike, atomic, write_behind
 from ..base.spans import file_span
 from ..kernels import BYTES_PER_VALUE, Array, Stored, to_host
+from ..kernels.stored import layout, number_format_of
 
 # %% ../../nbs/06_formats/00_safetensors.ipynb #08b0b115
 def mapped(file: BinaryIO) -> mmap.mmap:
@@ -49,7 +50,9 @@ LARGEST_HEADER = 100_000_000
 
 def byte_count(format: str, shape: tuple[int, ...]) -> int:
     "How many bytes a tensor takes."
-    return math.prod(shape) * (BYTES_PER_VALUE.get(format) or np.dtype(format).itemsize)
+    if format in BYTES_PER_VALUE or number_format_of(format):
+        return math.prod(layout(format, shape))
+    return math.prod(shape) * np.dtype(format).itemsize
 
 
 def _entry(name: str, claim: Any, room: int) -> tuple[str, tuple[int, ...], int, int]:
@@ -93,11 +96,9 @@ class Safetensors(Mapping[str, Array | Stored]):
     def __getitem__(self, name: str) -> Array | Stored:
         format, shape, start, stop = self._entries[name]
         data = np.frombuffer(self._map, np.uint8, stop - start, self._start + start)
-        return (
-            Stored.from_bytes(data, format, shape)
-            if format in BYTES_PER_VALUE
-            else data.view(format).reshape(shape)
-        )
+        if format in BYTES_PER_VALUE:
+            return Stored.from_bytes(data, format, shape)
+        return data.view(format).reshape(shape)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._entries)
@@ -129,12 +130,12 @@ def lazy_tensor(tensor: Array | Stored | LazyTensor) -> LazyTensor:
     "Any tensor as a lazy one."
     if isinstance(tensor, LazyTensor):
         return tensor
-    return LazyTensor(
-        tensor.format if isinstance(tensor, Stored) else tensor.dtype.name, tensor.shape, lambda: tensor
-    )
+    format = tensor.format if isinstance(tensor, Stored) else tensor.dtype.name
+    return LazyTensor(format, tensor.shape, lambda: tensor)
 
 # %% ../../nbs/06_formats/00_safetensors.ipynb #79d606a6
-def _bytes(name: str, declared: LazyTensor) -> Iterator[memoryview]:
+def bytes_of(name: str, declared: LazyTensor) -> Iterator[memoryview]:
+    "Make a tensor, which must come out as it was declared."
     made, count = declared.make(), 0
     for piece in made if isinstance(made, Iterator) else [made]:
         format, shape, _ = lazy_tensor(piece)
@@ -162,4 +163,4 @@ def save_safetensors(path: PathLike, tensors: Mapping[str, Array | Stored | Lazy
     need_disk(end, path)
     with atomic(path) as partial, partial.open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
-        write_behind(file, (data for name in order for data in _bytes(name, lazy[name])))
+        write_behind(file, (data for name in order for data in bytes_of(name, lazy[name])))

@@ -111,7 +111,7 @@ class Blocks(NumberFormat):
     def encode(self, source: Stored) -> Array:
         height, width = as_matrix(source.shape)
         out, faults = np.empty(self.layout(height, width), np.uint8), np.zeros(1, np.float32)
-        items, grain = height * -(-width // PIECE), 1 + (1 << 17) // min(max(width, 1), PIECE)
+        items, grain = height * -(-width // PIECE), 1 + (1 << 14) // min(max(width, 1), PIECE)
         self._encoder(items, source.data, source.code, width, out, faults, grain=grain)
         if faults[0]:
             raise OverflowError(self.name)

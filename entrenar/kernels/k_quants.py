@@ -57,11 +57,8 @@ def _fit(x: Run, top: int) -> tuple[Any, Any]:
     best, best_step, best_least = 0.0, span / top, low
     for trial in range(9):
         q = _codes(x, span / (top - 0.8 + trial / 4), low, top)
-        wq, wqq, wqx = (
-            np.float64(summed(weights * q)),
-            np.float64(summed(weights * q * q)),
-            summed(weights * q * x),
-        )
+        wq, wqq = np.float64(summed(weights * q)), np.float64(summed(weights * q * q))
+        wqx = summed(weights * q * x)
         spread = w * wqq - wq * wq
         least = min((wqq * wx - wq * wqx) / spread, np.float64(0))
         step = (wqx - least * wq) / wqq

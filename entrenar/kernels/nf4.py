@@ -33,10 +33,8 @@ LEVELS = np.array([
     -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
     0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
 ], np.float32)  # fmt: skip
-_BOUNDS, _PAIRS = (
-    (LEVELS[:-1] + LEVELS[1:]) / 2,
-    LEVELS[np.stack([np.arange(256) & 15, np.arange(256) >> 4], 1)],
-)
+_BOUNDS = (LEVELS[:-1] + LEVELS[1:]) / 2
+_PAIRS = LEVELS[np.stack([np.arange(256) & 15, np.arange(256) >> 4], 1)]
 _, _put_codes = field(4)
 
 
@@ -93,11 +91,8 @@ def _decode(data: Bytes, code: Ints, top: int, left: int, out: OutView) -> None:
         start, target = (top + i) * width + left, out[i]
         if start % 32 == 0:
             for j in range(0, len(target), 32):
-                write(
-                    target,
-                    j,
-                    look_up(row, (start + j) >> 1, _PAIRS) * _scale(row, (start + j) >> 6, blocks, double),
-                )
+                at = start + j
+                write(target, j, look_up(row, at >> 1, _PAIRS) * _scale(row, at >> 6, blocks, double))
         else:
             for at in range(start, start + len(target)):
                 target[at - start] = _PAIRS[row[at >> 1], at & 1] * _scale(row, at >> 6, blocks, double)

@@ -6,6 +6,7 @@
 __all__ = ['ZERO', 'truncated_svd', 'over_zero', 'merged_adapter', 'extracted', 'write_adapter']
 
 # %% ../../nbs/12_merge/07_adapters.ipynb #c817ba4c
+import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path, PureWindowsPath
@@ -27,9 +28,8 @@ from .vocabulary import Vocabulary
 # %% ../../nbs/12_merge/07_adapters.ipynb #a721b071
 def _basis(matrix: Array, rank: int) -> Array:
     width = min(2 * rank + 16, *matrix.shape)
-    basis = np.linalg.qr(
-        matrix @ np.random.default_rng(0).standard_normal((matrix.shape[1], width), np.float32)
-    )[0]
+    start = np.random.default_rng(0).standard_normal((matrix.shape[1], width), np.float32)
+    basis = np.linalg.qr(matrix @ start)[0]
     for _ in range(4):
         basis = np.linalg.qr(matrix @ (matrix.T @ basis))[0]
     return basis
@@ -110,9 +110,8 @@ def merged_adapter(
     for name, step in counted(steps.items(), "Merging updates"):
         delta = step.run()
         if name in ranks:
-            b, a, found = truncated_svd(
-                delta, rank or (len(delta.factors[1]) if delta.factors else ranks[name])
-            )
+            own_rank = len(delta.factors[1]) if delta.factors else ranks[name]
+            b, a, found = truncated_svd(delta, rank or own_rank)
             result.updates |= {name: (b, a)} if len(a) else {}
             squares += found
         else:
@@ -134,17 +133,11 @@ def _check_same_shapes(model: Parent, base: Parent) -> None:
                 f"{brief(name, 100)} is {ours} in the result and {theirs} in {base.name}. No adapter does that: remove --rank."
             )
 
-
-def _is_causal(model: Parent) -> bool:
-    return any(
-        "CausalLM" in str(kind) or "LMHead" in str(kind) for kind in model.config.get("architectures") or ()
-    )
-
 # %% ../../nbs/12_merge/07_adapters.ipynb #8013ea80
 def extracted(model: Parent, base: Parent, rank: int) -> tuple[Adapter, float]:
     "The adapter that takes `base` nearest to `model`, and the share of the matrices' change that it keeps."
     _check_same_shapes(model, base)
-    causal = _is_causal(model)
+    causal = bool(re.search("CausalLM|LMHead", str(model.config.get("architectures"))))
     model, base = (model.untied(), base.untied()) if causal else (model, base)
     options = {"task_type": "CAUSAL_LM" if causal else None, "fan_in_fan_out": base.is_transposed("")}
     result = Adapter("The result", None, None, {}, {}, options)

@@ -185,9 +185,8 @@ def _evaluated(
 
     def trial(candidate: Recipe, values: dict[str, float]) -> float:
         if (key := candidate.to_yaml()) not in known:
-            known[key] = evaluator.losses(
-                job.runnable(job.build(candidate)[0], recipe.out_dtype or recipe.dtype)
-            )
+            result, _ = job.build(candidate)
+            known[key] = evaluator.losses(job.runnable(result, recipe.out_dtype or recipe.dtype))
             if search:
                 tried = ", ".join(f"{value:.4g}" for value in values.values()) or "the recipe as given"
                 say(f"Tried {tried}: loss {fmean(known[key].values()):.4f}")
@@ -227,9 +226,8 @@ def merge_models(
     force: bool = False, **parameters: Any,
 ) -> Merged:  # fmt: skip
     "Merge a list of models or adapters by `method`, or follow a recipe: a mergekit YAML file, or a dictionary."
-    recipe, read = _recipe(
-        source, {"method": method, "base": base, "weights": weights, "dtype": dtype}, parameters
-    )
+    named = {"method": method, "base": base, "weights": weights, "dtype": dtype}
+    recipe, read = _recipe(source, named, parameters)
     given = {str(each): each for each in ([data] if isinstance(data, PathLike) else data)}
     files = [each if isinstance(each, Rows) else Rows(each) for each in given.values()]
     if seed < 0 or (rank is not None and rank < 1):
@@ -239,10 +237,8 @@ def merge_models(
     read_too = [file for rows in files for file in present(rows.source)]
     check_output(output, [*read, *read_too, *filter(os.path.exists, recipe.references())], force)
     job = _Job(recipe, Path(read[0]).parent if read else Path(), rank, seed)
-    folders = [folder for found in job.inputs for folder in found.folders]
-    check_output(
-        output, [*folders, *filter(None, [job.vocabulary.folder, *(a.base for a in job.adapters)])], force
-    )
+    sources = [*(folder for found in job.inputs for folder in found.folders), job.vocabulary.folder]
+    check_output(output, list(filter(None, [*sources, *(a.base for a in job.adapters)])), force)
     for sentence in sorted({*idle_parameters(recipe), *_idle_filters(recipe, job.inputs)}):
         say(f"Warning: {sentence}")
     losses, chosen = {}, dict[str, float]()

@@ -15,12 +15,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ..base.errors import InputError, brief
-from ..base.files import optional_json, read_json
+from ..base.files import optional_json
 from ..formats import runs
 from ..formats.bases import find_base
 from ..formats.gguf_file import is_gguf
-from ..formats.hub import locate
+from ..formats.hub import config_of, locate
 from ..formats.safetensors import Safetensors
 from ..formats.weights import open_shards
 from ..kernels import Array, Stored
@@ -73,11 +75,8 @@ class Parent:
         "Old files leave out a prefix, such as GPT-2's 'transformer.'. This restores it where `names` have it."
         for name in names:
             prefix, _, rest = name.partition(".")
-            if (
-                "." in rest
-                and rest in self.tensors
-                and not any(n.startswith(f"{prefix}.") for n in self.tensors)
-            ):
+            bare = "." in rest and rest in self.tensors
+            if bare and not any(n.startswith(f"{prefix}.") for n in self.tensors):
                 tensors = {n if n == HEAD else f"{prefix}.{n}": t for n, t in self.tensors.items()}
                 return replace(self, tensors=tensors)
         return self
@@ -99,9 +98,8 @@ class _Reader:
         tensor = self.files[i][name]
         if not isinstance(tensor, Stored) and tensor.dtype.kind != "f":
             return Stream.of(tensor)
-        return Stream.of_rows(
-            tensor.shape, functools.partial(self._take, i, name), self._rows(i, name).format
-        )
+        take = functools.partial(self._take, i, name)
+        return Stream.of_rows(tensor.shape, take, self._rows(i, name).format)
 
     def _take(self, i: int, name: str, chosen: Array) -> Array:
         rows = self._rows(i, name)
@@ -133,12 +131,7 @@ def open_model(source: str, revision: str | None = None) -> Parent:
             f"{source}: GGUF files cannot be merged. Merge the Hugging Face folders, then quantize."
         )
     folder = locate(result_in(source), check, revision)
-    if not (folder / "config.json").exists():
-        raise InputError(
-            f"{source} has no config.json. Give the folder of a model, an adapter or a finished run."
-        )
-    config = read_json(folder / "config.json")
-    check(config)
+    check(config := config_of(source, folder))
     tensors = _Reader(open_shards(folder)).streams()
     return Parent(source, config, {n: t for n, t in tensors.items() if not _COMPUTED.search(n)}, [folder])
 
@@ -166,12 +159,6 @@ def open_adapter(source: str, revision: str | None = None) -> Adapter:
     return Adapter(source, base, config.revision, updates, whole, options, [file.path.parent])
 
 # %% ../../nbs/12_merge/04_parents.ipynb #2420a745
-def _plus(weight: Stream, update: Stream) -> Stream:
-    first, second = weight.take, update.take
-    assert first and second
-    return Stream.of_rows(weight.shape, lambda rows: first(rows) + second(rows))
-
-
 def adapted(model: Parent, adapter: Adapter) -> Parent:
     "The model with the adapter folded in, as it is read."
     names = [*adapter.updates, *adapter.whole]
@@ -195,7 +182,7 @@ def adapted(model: Parent, adapter: Adapter) -> Parent:
     for name, (b, a) in adapter.updates.items():
         update = product(a.T, b.T) if model.is_transposed(name) else product(b, a)
         check(name, update.shape)
-        tensors[name] = _plus(tensors[name], update)
+        tensors[name] = tensors[name].map(np.add, update)
     return Parent(f"{model.name}+{adapter.name}", model.config, tensors, model.folders + adapter.folders)
 
 # %% ../../nbs/12_merge/04_parents.ipynb #dd8ee731

@@ -153,10 +153,9 @@ class Step:
 
 # %% ../../nbs/12_merge/06_plan.ipynb #4ff9fd84
 def _read_as(dtype: str | None, tensor: Stream) -> Stream:
-    take = tensor.take
-    if dtype in (None, "float32", tensor.format) or take is None:
+    if dtype is None or dtype in ("float32", tensor.format):
         return tensor
-    return Stream.of_rows(tensor.shape, lambda rows: encode(take(rows), str(dtype)).decoded(), str(dtype))
+    return tensor.map(lambda block: encode(block, dtype).decoded(), format=dtype)
 
 
 def _check_equal(name: str, tensors: Sequence[Stream]) -> None:
@@ -224,15 +223,13 @@ def _look_up(
 def _step(recipe: Recipe, route: Route, tensors: list[Stream], seed: int) -> Step:
     method, part = METHODS[recipe.merge_method], route.part
     base = None if method.base == "another" else part.base_index()
-    shared = method.shared | _look_up(
-        list(method.shared), [part.parameters, recipe.parameters], route.name, route.depth
-    )
+    common = [part.parameters, recipe.parameters]
+    shared = method.shared | _look_up(list(method.shared), common, route.name, route.depth)
     missing = [f"'{key}'" for key, value in shared.items() if value is None]
     models = list[Input]()
     for i, source in enumerate(part.sources):
         if i != base:
-            levels = [source.parameters, part.parameters, recipe.parameters]
-            own = _look_up(method.each, levels, route.sources[i], route.depth)
+            own = _look_up(method.each, [source.parameters, *common], route.sources[i], route.depth)
             if "weight" in method.each and "weight" not in own:
                 missing.append(f"'weight' of {source.model}")
             own_seed = seed, zlib.crc32(route.name.encode(errors="replace")), len(models)

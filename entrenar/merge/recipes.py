@@ -280,9 +280,7 @@ def read_recipe(source: PathLike | Mapping[str, Any]) -> Recipe:
     name, lines, given = "The recipe", dict[Key, int](), source
     if not isinstance(source, Mapping):
         document = Document(read_text(source, LARGEST_FILE), source, _ONE_AT_A_TIME)
-        name = str(source)
-        lines = document.lines
-        given = document.value
+        name, lines, given = str(source), document.lines, document.value
         if not isinstance(given, dict):
             raise InputError(f"{source} holds no recipe. It needs at least 'merge_method:' and 'models:'.")
         for key, line in document.duplicates:

@@ -21,6 +21,7 @@ from ..base.waiting import counted
 from ..data.reading import Rows
 from ..data.tokenizer import Tokenizer, load_tokenizer
 from ..data.tokens import TokenDataset
+from ..formats.safetensors import byte_count
 from ..kernels import Array, Stored, encode
 from .methods import METHODS
 from .parents import Adapter, Parent
@@ -30,7 +31,7 @@ from .vocabulary import Vocabulary, difference, tokenizer_in
 
 # %% ../../nbs/12_merge/08_search.ipynb #c018fa41
 def _stored(tensor: Stream) -> Stored:
-    size = math.prod(tensor.shape) * (4 if tensor.format == "float32" else 2)
+    size = byte_count(tensor.format, tensor.shape)
     data = gather((encode(block, tensor.format).data for block in tensor), size)
     return Stored.from_bytes(data, tensor.format, tensor.shape)
 

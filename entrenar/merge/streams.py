@@ -61,9 +61,12 @@ class Stream:
     def __iter__(self) -> Iterator[Array]:
         return iter(self.blocks())
 
-    def map(self, function: Callable[..., Array], *others: "Stream") -> "Stream":
-        "`function` of each block, and of the same block of the `others`."
-        return Stream(self.shape, lambda: map(function, self, *others))
+    def map(self, function: Callable[..., Array], *others: "Stream", format: str = "float32") -> "Stream":
+        "`function` of each block, and of the same block of the `others`. It must treat each row by itself."
+        takes = [stream.take for stream in (self, *others) if stream.take]
+        if len(takes) > len(others):
+            return Stream.of_rows(self.shape, lambda rows: function(*(take(rows) for take in takes)), format)
+        return Stream(self.shape, lambda: map(function, self, *others), format)
 
     def __sub__(self, other: "Stream") -> "Stream":
         return combine([1, -1], [self, other])

@@ -30,7 +30,7 @@ from .adapters import write_adapter
 from .parents import Adapter, Parent, layer_of
 from .recipes import Recipe
 from .streams import Stream
-from .vocabulary import Vocabulary
+from .vocabulary import PROCESSOR_FILES, Vocabulary
 
 # %% ../../nbs/12_merge/09_writing.ipynb #5a7512d5
 SIGNATURE = "Made by entrenar from `mergekit_config.yml`"
@@ -65,8 +65,7 @@ def card(
     return text + (f"\n## Loss\n\n{_fenced(loss_table(losses))}" if losses else "")
 
 # %% ../../nbs/12_merge/09_writing.ipynb #042c709e
-_EXTRAS = ["README.md", "mergekit_config.yml", "added_tokens.json"]
-_EXTRAS += ["preprocessor_config.json", "processor_config.json"]
+_EXTRAS = ["README.md", "mergekit_config.yml", "added_tokens.json", *PROCESSOR_FILES]
 
 
 class _Merged(outputs.Kind):
@@ -94,7 +93,8 @@ def check_room(result: Parent | Adapter, output: PathLike) -> None:
         need_disk(sum(byte_count(tensor.format, tensor.shape) for tensor in result.tensors.values()), output)
 
 # %% ../../nbs/12_merge/09_writing.ipynb #724f6f28
-def _encoded(name: str, tensor: Stream, format: str) -> Iterator[Array | Stored]:
+def _encoded(name: str, tensor: Stream, format: str, wait: Wait) -> Iterator[Array | Stored]:
+    wait.advance()
     limit = 65520 if format == "float16" else np.inf
     for block in tensor:
         if format not in BYTES_PER_VALUE:
@@ -111,18 +111,10 @@ def _encoded(name: str, tensor: Stream, format: str) -> Iterator[Array | Stored]
             )
 
 
-class _Progress:
-    def __init__(self, format: str | None) -> None:
-        self.format, self.wait = format, Wait("Merging tensors")
-
-    def lazy_tensor(self, name: str, tensor: Stream) -> LazyTensor:
-        self.wait.total += 1
-        format = self.format or tensor.format
-        return LazyTensor(format, tensor.shape, partial(self._make, name, tensor, format))
-
-    def _make(self, name: str, tensor: Stream, format: str) -> Iterator[Array | Stored]:
-        self.wait.advance()
-        return _encoded(name, tensor, format)
+def _lazy_tensor(wait: Wait, format: str | None, name: str, tensor: Stream) -> LazyTensor:
+    wait.total += 1
+    format = format or tensor.format
+    return LazyTensor(format, tensor.shape, partial(_encoded, name, tensor, format, wait))
 
 # %% ../../nbs/12_merge/09_writing.ipynb #d9123d8c
 SHARD_BYTES = 4_000_000_000
@@ -135,10 +127,11 @@ def write(
     "Write a merged model or adapter."
     with outputs.publishing(output, force, KINDS) as out:
         out.mkdir()
+        wait = Wait("Merging tensors")
         if isinstance(result, Adapter):
-            write_adapter(result, out, _Progress(recipe.out_dtype or recipe.dtype).lazy_tensor)
+            write_adapter(result, out, partial(_lazy_tensor, wait, recipe.out_dtype or recipe.dtype))
         else:
-            lazy_tensor = _Progress(None).lazy_tensor
+            lazy_tensor = partial(_lazy_tensor, wait, None)
             # Layers first: the disk then has work to do while a method measures the large embedding.
             order = sorted(result.tensors, key=lambda name: not layer_of(name))
             write_weights(out, {name: lazy_tensor(name, result.tensors[name]) for name in order}, SHARD_BYTES)

@@ -99,20 +99,16 @@ class _Backbone(DecoderBackbone):
 
 # %% ../../nbs/09_models/13_gemma.ipynb #9b63f200
 def _assumed_scalar(c: Mapping[str, Any]) -> float:
-    return (
-        c["hidden_size"] / c["num_attention_heads"]
-        if c["num_hidden_layers"] == 62
-        else c.get("head_dim", 256)
-    )
+    is_27b = c["num_hidden_layers"] == 62
+    return c["hidden_size"] / c["num_attention_heads"] if is_27b else c.get("head_dim", 256)
 
 
 class _Gguf(DecoderFamily):
     def unsupported(self, c: Any) -> dict[str, bool]:
         return super().unsupported(c) | {
             "RoPE scaling": c.rope_parameters.rope_type == "llama3" or c.local_rope.rope_type != "default",
-            "YaRN attention_factor": not math.isclose(
-                extra_gain(c.rope_parameters), 1
-            ),  # it would reach every layer
+            # It would reach every layer.
+            "YaRN attention_factor": not math.isclose(extra_gain(c.rope_parameters), 1),
             "layer_types": any(bool(c.window(i)) != c.slides(i) for i in range(c.num_hidden_layers)),
         }
 

@@ -53,13 +53,9 @@ def decode(model: Any, prompt: Sequence[int], pick: Callable[[Array], int]) -> I
 # %% ../../nbs/09_models/07_generation.ipynb #c9c2489d
 def stop_strings(stop: str | Iterable[str] | None) -> list[str]:
     "One stop string, several or none, as a list."
-    stops = (
-        []
-        if stop is None
-        else list(stop)
-        if isinstance(stop, Iterable) and not isinstance(stop, str)
-        else [stop]
-    )
+    if stop is None:
+        return []
+    stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
     if not all(isinstance(text, str) and text for text in stops):
         raise InputError(
             f"A stop string must be text of at least one character, and these are {brief(stops)}."

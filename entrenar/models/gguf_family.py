@@ -99,12 +99,8 @@ def _llama3_settings(slowdowns: Array, theta: float) -> dict[str, Any]:
     slopes = np.diff(slowed) / np.diff(turns)
     at = slopes.argmin()
     low, high = (float(turns[at] + (end - slowed[at]) / slopes[at]) for end in (1, 0))
-    settings: dict[str, Any] = {
-        "rope_type": "llama3",
-        "factor": factor,
-        "original_max_position_embeddings": 8192,
-    }
-    settings |= {"low_freq_factor": low, "high_freq_factor": high}
+    settings: dict[str, Any] = {"rope_type": "llama3", "original_max_position_embeddings": 8192}
+    settings |= {"factor": factor, "low_freq_factor": low, "high_freq_factor": high}
     again = _rope_to_gguf(Rope(rope_theta=theta, **settings), 2 * len(slowdowns), 0)[1][SLOWDOWNS]
     if not np.allclose(again, slowdowns, rtol=1e-4):
         raise ValueError(SLOWDOWNS)
@@ -160,12 +156,8 @@ class DecoderFamily(Family):
         return keys | {f"rope.{key}": value for key, value in rope.items()}, tensors
 
     def config(self, given: Mapping[str, Any], tensors: Mapping[str, Any]) -> dict[str, Any]:
-        rope = {
-            key.removeprefix("rope."): given[key]
-            for key in given.keys() - self.keys
-            if key.startswith("rope.")
-        }
+        others = given.keys() - self.keys
+        keys = {key.removeprefix("rope."): given[key] for key in others if key.startswith("rope.")}
         with np.errstate(all="ignore"):
-            return super().config(given, tensors) | {
-                "rope_parameters": _rope_from_gguf(rope, tensors.get(SLOWDOWNS))
-            }
+            config = super().config(given, tensors)
+            return config | {"rope_parameters": _rope_from_gguf(keys, tensors.get(SLOWDOWNS))}

@@ -91,25 +91,17 @@ class GgufWeights(SavedWeights):
 def load_gguf_adapter(model: Any, path: PathLike) -> None:
     "Put the adapter in a GGUF file on a model."
     file, family = Gguf(path), family_of(model)
-    about = [
-        file.metadata.get(key)
-        for key in ("adapter.type", "general.architecture", "adapter.alora.invocation_tokens")
-    ]
+    keys = "adapter.type", "general.architecture", "adapter.alora.invocation_tokens"
+    about = [file.metadata.get(key) for key in keys]
     alpha = file.metadata.get("adapter.lora.alpha", 0.0)
     if about != ["lora", family.architecture, None] or not isinstance(alpha, float):
         raise InputError(
             f"{path} is not a plain LoRA adapter for a {family.architecture} model. Check the path."
         )
-    names = {
-        place: f"{family.tensor_name(f'{place}.weight')}.lora_"
-        for place in linear_paths(model)
-        if ".lora_" not in place
-    }
-    ranks = {
-        place: file.tensors[f"{name}a"].shape[0]
-        for place, name in names.items()
-        if f"{name}a" in file.tensors
-    }
+    places = [place for place in linear_paths(model) if ".lora_" not in place]
+    names = {place: f"{family.tensor_name(f'{place}.weight')}.lora_" for place in places}
+    downs = {place: file.tensors.get(f"{name}a") for place, name in names.items()}
+    ranks = {place: down.shape[0] for place, down in downs.items() if down}
     expected: dict[str, tuple[int, ...]] = {}
     for place, rank in ranks.items():
         outputs, inputs = model.get_submodule(place).weight.shape

@@ -7,10 +7,10 @@ __all__ = ['GPT2Settings', 'GPT2']
 
 # %% ../../nbs/09_models/14_gpt2.ipynb #1073cd06
 import re
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveInt
 
 from .. import nn
 from ..autograd import Tensor, fused
@@ -22,13 +22,10 @@ from .blocks import Backbone, Block, Cache
 from .causal import CausalLM
 from .gguf_family import Family
 from .layout import Layout
-from .network import ACTIVATIONS, Settings
+from .network import ACTIVATIONS, Rate, Settings
 from .weights import NewWeights, Weights, embedding, layer_norm, linear, lm_head
 
 # %% ../../nbs/09_models/14_gpt2.ipynb #4a9a4b5c
-_Rate = Annotated[float, Field(ge=0, lt=1)]
-
-
 class GPT2Settings(Settings):
     vocab_size: PositiveInt = 50257
     n_positions: PositiveInt = 1024
@@ -37,9 +34,9 @@ class GPT2Settings(Settings):
     n_layer: PositiveInt = 12
     n_head: PositiveInt = 12
     layer_norm_epsilon: NonNegativeFloat = 1e-5
-    embd_pdrop: _Rate = 0.1
-    attn_pdrop: _Rate = 0.1
-    resid_pdrop: _Rate = 0.1
+    embd_pdrop: Rate = 0.1
+    attn_pdrop: Rate = 0.1
+    resid_pdrop: Rate = 0.1
     tie_word_embeddings: bool = True
     activation_function: Literal["gelu_new", "gelu_pytorch_tanh"] = "gelu_new"
     architectures: tuple[Literal["GPT2LMHeadModel"], ...] = ()
@@ -122,10 +119,8 @@ def _is_transposed(name: str, tensor: Any) -> bool:
 
 
 def _transposed(tensor: Any) -> Stored:
-    values = tensor.data.view(f"u{BYTES_PER_VALUE[tensor.format]}")
-    transposed = Stored.from_bytes(
-        np.ascontiguousarray(values.T).view(np.uint8), tensor.format, tensor.shape[::-1]
-    )
+    values = np.ascontiguousarray(tensor.data.view(f"u{BYTES_PER_VALUE[tensor.format]}").T)
+    transposed = Stored.from_bytes(values.view(np.uint8), tensor.format, tensor.shape[::-1])
     tensor.release_pages()
     return transposed
 

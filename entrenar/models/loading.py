@@ -18,7 +18,7 @@ from ..data.tokenizer import adapters_tokenizer, load_tokenizer
 from ..data.vocabulary import from_gguf
 from ..formats.bases import find_base, how_it_differs
 from ..formats.gguf_file import Gguf, is_gguf
-from ..formats.hub import hub_id, locate, locate_adapter
+from ..formats.hub import config_of, hub_id, locate, locate_adapter
 from ..formats.packed import plain_config, unpacked
 from ..formats.runs import result_in
 from ..formats.weights import read_weights
@@ -68,12 +68,7 @@ def _load_base(source: PathLike, revision: str | None = None) -> Any:
     if is_gguf(source):
         return load_gguf(source)
     folder = locate(source, lambda config: architecture_of(config, source), revision)
-    if not (folder / "config.json").exists():
-        raise InputError(
-            f"{source} has no config.json. Give the folder of a model, an adapter or a finished run."
-        )
-    config = read_json(folder / "config.json")
-    model = build(config, read_weights(folder), source)
+    model = build(config_of(source, folder), read_weights(folder), source)
     name = hub_id(source)
     model.source = name or str(folder.resolve())
     model.revision = folder.name if name else None

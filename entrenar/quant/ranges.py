@@ -74,9 +74,8 @@ class Rounding:
 
     def __call__(self, values: Array) -> Stored:
         x = self._matrix(values)
-        data, _ = Affine(self.format).pack(
-            x, self._find(x) if self.ranges is None else self.ranges, self.columns
-        )
+        ranges = self._find(x) if self.ranges is None else self.ranges
+        data, _ = Affine(self.format).pack(x, ranges, self.columns)
         return Stored.from_bytes(data, self.format, values.shape)
 
 # %% ../../nbs/05_quant/00_ranges.ipynb #2b2e172c
@@ -94,11 +93,8 @@ class Inputs:
         sizes = np.abs(ranges).max(0)[:, 0]
         self.batches += 1
         share = 0.1 if self.method == "moving_average" and self.batches > 1 else 1 / self.batches
-        self.sizes = (
-            np.maximum(self.sizes, sizes)
-            if self.method == "min_max"
-            else self.sizes + share * (sizes - self.sizes)
-        )
+        averaged = self.sizes + share * (sizes - self.sizes)
+        self.sizes = np.maximum(self.sizes, sizes) if self.method == "min_max" else averaged
 
     def columns(self) -> Array:
         "The factors for a `Rounding`."

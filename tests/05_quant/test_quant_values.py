@@ -8,7 +8,7 @@ import pytest
 
 import entrenar as en
 from entrenar import kernels
-from entrenar.kernels.affine import Affine
+from entrenar.kernels.affine import Affine, grid
 from entrenar.kernels.blocks import distance
 from entrenar.quant.arrays import convert, fitting, format_named
 from entrenar.quant.ranges import Inputs, Rounding, find_ranges
@@ -153,7 +153,7 @@ def test_affine_rounding_follows_its_equation(bits, kind, span):
     x, columns, middle = normal(3, 1100) + 0.3, np.linspace(0.5, 2, 1100, dtype=np.float32), 2 ** (bits - 1)
     affine = Affine(name := f"{kind}{bits}_{span}_scaled")
     low, high = ranges = 0.8 * affine.extremes(x / columns)
-    scales, zeros = affine.grid(ranges)
+    scales, zeros = grid(ranges, affine.bits, affine.symmetric)
     exact = (
         np.maximum(-low / middle, high / (middle - 1)) if kind == "int" else (high - low) / (2 * middle - 1)
     )

@@ -8,7 +8,7 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import entrenar as en
-from entrenar.kernels.affine import Affine
+from entrenar.kernels.affine import Affine, grid
 from support import assert_close
 from wide import adapted, wide_model
 
@@ -61,7 +61,8 @@ def test_qlora_has_the_loss_and_gradients_of_peft(tmp_path):
 @pytest.mark.parametrize("kind", ["int", "uint"])
 def test_affine_rounding_is_pytorchs(bits, kind):
     x, name = np.float32(np.random.default_rng(0).normal(0.3, 1, (7, 45))), f"{kind}{bits}_channel"
-    scales, zeros = (torch.tensor(part[:, 0]) for part in Affine(name).grid(Affine(name).extremes(x)))
+    found = grid((affine := Affine(name)).extremes(x), affine.bits, affine.symmetric)
+    scales, zeros = (torch.tensor(part[:, 0]) for part in found)
     expected = torch.fake_quantize_per_channel_affine(torch.tensor(x), scales, zeros.int(), 0, 0, 2**bits - 1)
     np.testing.assert_array_equal(en.quant.quantize(x, name).dequantize(), expected)
     if kind == "uint":
