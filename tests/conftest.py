@@ -62,6 +62,13 @@ def automatic_device(request):
         request.getfixturevalue("gpu")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_token_cache(tmp_path_factory):
+    """Large files' tokens stay out of the user's cache."""
+    os.environ["ENTRENAR_TOKEN_CACHE"] = str(tmp_path_factory.mktemp("tokens"))
+    os.environ.pop("ENTRENAR_TOKEN_CACHE_GB", None)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """The folder of a tiny chat model, stored as bfloat16. Do not change it."""

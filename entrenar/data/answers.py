@@ -113,6 +113,7 @@ class Chat:
         self._marked = [translate(_marked(turn.message, marker)) for turn, marker in zip(turns, markers)]
         self.pieces = [marker.pieces for marker in markers]
         self._numbered = dict(enumerate(numbers))
+        self._last: tuple[object, Trace] | None = None  # a prompt is often asked for twice running
 
     def text(self, count: int, prompt: bool = False) -> str:
         "The first `count` turns, with a generation prompt after them if `prompt` is set."
@@ -120,8 +121,13 @@ class Chat:
 
     def trace(self, count: int, prompt: bool = False, context: bool = True) -> Trace:
         "The same, rendered with marks. Without `context`, only answers have them."
-        chosen = [self._marked[n] if context or self._answers[n] else self.messages[n] for n in range(count)]
-        return _unmarked(self.template.render(chosen, prompt, self._tools, **self._kwargs), self._numbered)
+        if not self._last or self._last[0] != (count, prompt, context):
+            chosen = [
+                self._marked[n] if context or self._answers[n] else self.messages[n] for n in range(count)
+            ]
+            marked = self.template.render(chosen, prompt, self._tools, **self._kwargs)
+            self._last = (count, prompt, context), _unmarked(marked, self._numbered)
+        return self._last[1]
 
     def missing(self, places: Iterable[Place], turns: range) -> Iterator[tuple[int, Piece]]:
         "Each piece of these turns that is not among `places`, with its turn."

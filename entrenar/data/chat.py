@@ -35,15 +35,19 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _compile(source: str) -> Callable[[Mapping[str, Any]], str]:
+def _compile(
+    source: str, rewrite: Callable[[Any], None] = lambda tree: None, **filters: Any
+) -> Callable[[Mapping[str, Any]], str]:
     extensions = [_GenerationBlock, jinja2.ext.loopcontrols]
     sandbox = Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
     sandbox.filters["tojson"] = lambda value, **options: json.dumps(
         value, **{"ensure_ascii": False} | options
     )
     sandbox.globals["raise_exception"] = _refuse
+    sandbox.filters |= filters
     try:
-        return sandbox.program(source)
+        rewrite(tree := sandbox.parse(source))
+        return sandbox.program(tree)
     except (jinja2.TemplateError, RecursionError, SyntaxError, ValueError, MemoryError) as error:
         raise InputError(
             f"The chat template is not valid Jinja ({str(error)[:150]}). Mend its .jinja file."
@@ -74,6 +78,12 @@ class ChatTemplate:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "ChatTemplate":
         return copy.copy(self)  # Jinja cannot copy a compiled template, and one never changes
+
+    def rewritten(self, rewrite: Callable[[Any], None], **filters: Any) -> "ChatTemplate":
+        "A copy whose syntax tree `rewrite` has changed, with any filters that it needs."
+        other = copy.copy(self)
+        other._template = _compile(self.source, rewrite, **filters)
+        return other
 
     def render(
         self,

@@ -66,10 +66,11 @@ def choose_template(
     if tokenizer is None:
         raise InputError("A chat template needs a tokenizer, and the model has none. Set data.tokenizer.")
     tokenizer = _with_another(tokenizer, source) if source else tokenizer
-    templates = [template for template in (tokenizer.template, tokenizer.tool_template) if template]
     for name in kwargs:
-        if not any(template.takes(name) for template in templates):
+        if not any(template.takes(name) for template in tokenizer.templates):
             raise InputError(
                 f"data.chat_template_kwargs: the chat template has no variable {brief(name)}. Remove it."
             )
-    return tokenizer.with_template(*(with_defaults(template.source, kwargs) for template in templates))
+    return tokenizer.with_template(
+        *(with_defaults(template.source, kwargs) for template in tokenizer.templates)
+    )

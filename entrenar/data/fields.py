@@ -7,6 +7,7 @@ __all__ = ['Fields', 'refuse_bad_answer', 'refuse_preferences', 'warn_of_unused'
 
 # %% ../../nbs/08_data/12_fields.ipynb #10a25ebd
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from ..base.errors import InputError, brief, say
@@ -38,8 +39,10 @@ class Fields:
         return name in self._names and self.row.fields[self._names[name]] is not None
 
     def _first(self, names: Iterable[str]) -> str | None:
-        found = (self._names[name] for name in names if name in self._names)
-        return next((name for name in found if not _is_empty(self.row.fields[name])), None)
+        for name in names:
+            if name in self._names and not _is_empty(self.row.fields[self._names[name]]):
+                return self._names[name]
+        return None
 
     def peek(self, *names: str) -> Any:
         "The first of these fields that is not empty, or None."
@@ -106,21 +109,30 @@ def warn_of_unused(file: object, names: Iterable[str]) -> None:
         )
 
 
+@dataclass
 class Remarks:
-    "What there is to say about the rows that were read, by file."
+    "What there is to say about the rows that were read: each file's unused fields, and each note's first place and count."
 
-    def __init__(self) -> None:
-        self._unused, self._notes = dict[str, set[str]](), dict[tuple[str, str], tuple[str, int]]()
+    unused: dict[str, set[str]] = field(default_factory=dict)
+    notes: dict[tuple[str, str], tuple[str, int]] = field(default_factory=dict)
 
     def add(self, fields: Fields) -> None:
         file = fields.row.file or "The data"
-        self._unused.setdefault(file, set()).update(fields.unused())
-        for note in fields.notes:
-            place, count = self._notes.get((file, note), (fields.row.place, 0))
-            self._notes[file, note] = place, count + 1
+        self.join(
+            [(file, fields.unused())],
+            [((file, note), (fields.row.place, 1)) for note in sorted(fields.notes)],
+        )
+
+    def join(self, unused: Iterable[tuple[str, Iterable[str]]], notes: Iterable[Any]) -> None:
+        "Take in the items of later rows' remarks."
+        for file, names in unused:
+            self.unused.setdefault(file, set()).update(names)
+        for (file, note), (place, count) in notes:
+            first, before = self.notes.get((file, note), (place, 0))
+            self.notes[file, note] = first, before + count
 
     def report(self) -> None:
-        for file, names in self._unused.items():
+        for file, names in self.unused.items():
             warn_of_unused(file, names)
-        for (_, note), (place, count) in self._notes.items():
+        for (_, note), (place, count) in self.notes.items():
             say(f"Warning: {place}{f' and {count - 1:,} more' * (count > 1)}: {note}.")

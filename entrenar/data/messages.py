@@ -50,12 +50,12 @@ def as_text(value: Any, name: str) -> str:
     return value if isinstance(value, str) else json.dumps(value)
 
 
+_FLAGS = dict.fromkeys(["0", "0.0", "false", "no"], False) | dict.fromkeys(["1", "1.0", "true", "yes"], True)
+
+
 def as_flag(value: Any) -> bool | None:
     "True or false, however it is spelt. None for anything else."
-    words = dict.fromkeys(["0", "0.0", "false", "no"], False) | dict.fromkeys(
-        ["1", "1.0", "true", "yes"], True
-    )
-    return words.get(str(value).strip().lower())
+    return _FLAGS.get(str(value).strip().lower())
 
 # %% ../../nbs/08_data/01_messages.ipynb #2f54e947
 def _listed(value: Any) -> list[Any]:
