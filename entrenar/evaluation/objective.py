@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Sums', 'Loss', 'Objective', 'sums_of', 'added', 'means', 'loss_of', 'Supervised', 'objective_for',
-           'held_out_objective', 'objective_named']
+           'held_out_objective', 'objective_named', 'name_of']
 
 # %% ../../nbs/10_evaluation/01_objective.ipynb #a8ba6b1d
 import math
@@ -192,3 +192,8 @@ def objective_named(given: Objective | str | None) -> Objective | None:
             raise InputError(f"objective: {file} defines no {brief(name)}. Name an Objective of that file.")
         found = found() if isinstance(found, type) and issubclass(found, Objective) else found
     return None if found is None else _checked(found)
+
+
+def name_of(objective: Objective | None) -> str | None:
+    "What a run's summary calls an objective."
+    return None if objective is None else type(objective).__name__

@@ -23,7 +23,7 @@ from ..data.batches import digest
 from ..data.loader import Loader, Stage
 from ..distributed.world import World
 from ..evaluation.held_out import held_out
-from ..evaluation.objective import Objective
+from ..evaluation.objective import Objective, name_of
 from ..export.gguf_writing import metadata_of
 from ..kernels import Array, Stored, choose_device, token_budget
 from ..manifest.rules import cpu_only_keys
@@ -34,7 +34,6 @@ from .dividing import divide, folds_of, length_of, read_files, stages_of
 from .optimizing import SchedulerCallback, build_optimizer, build_scheduler, matching
 from .quantizing import prepare
 from .resolving import metrics_for, total_batch_size
-from .resuming import name_of
 from .sizing import check_memory, check_new_model
 from .task import Task, open_task
 from ..training import Alert, Callback, EarlyStopping, Trainer, Validation
