@@ -55,7 +55,7 @@ def _cutter(backend: tokenizers.Tokenizer) -> re.Pattern[str] | None:
     return _RUNS if normalizers <= {"NFC"} and any(rules.patterns == patterns for rules in RULES) else None
 
 # %% ../../nbs/08_data/16_pieces.ipynb #6f3b90a2
-PIECES, _NO_TOKEN = 100_000, -1
+PIECES, _NO_TOKEN = 400_000, -1
 
 
 class _Memory(dict[str, bytes]):

@@ -84,7 +84,7 @@ def _dealt(work: Iterator[list[Row]], workers: list[Worker]) -> Iterator[Chunk]:
         raise fault
 
 # %% ../../nbs/08_data/20_workers.ipynb #c5ef59c5
-ALONE, MEANWHILE, MOST = 32, 12, 8
+ALONE, MEANWHILE, MOST = 8, 4, 8
 
 
 def _shared(work: Iterator[list[Row]], chunker: Chunker) -> Iterator[Chunk]:
