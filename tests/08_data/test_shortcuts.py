@@ -146,6 +146,12 @@ SAYINGS = [
 ]
 
 
+@pytest.fixture(autouse=True)
+def no_progress(monkeypatch):
+    """Lines of progress follow the clock, so they would differ between two loads."""
+    monkeypatch.setattr("entrenar.base.waiting.FIRST", math.inf)
+
+
 def outcome(rows, tokenizer, capsys, **options):
     try:
         data = TokenDataset(rows, tokenizer, **options)

@@ -25,6 +25,7 @@ def cache(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ENTRENAR_TOKEN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(caching, "SMALLEST", 0)
+    monkeypatch.setattr("entrenar.base.waiting.FIRST", 1e9)  # progress follows the clock
     write_rows("rows.jsonl", chats(20))
     return tmp_path / "cache"
 
