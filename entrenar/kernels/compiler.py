@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Array', 'Floats', 'OutFloats', 'Rows', 'OutRows', 'View', 'OutView', 'Line', 'OutLine', 'Ints', 'Bytes', 'SIMD',
            'WIDTH', 'CPU', 'FEATURES', 'argument_types', 'instruction_set', 'source_hash', 'cache_folder', 'Kernel',
-           'kernel', 'helper', 'named', 'rows']
+           'kernel', 'helper', 'inline', 'named', 'rows']
 
 # %% ../../nbs/01_kernels/00_compiler.ipynb #3ef079b1
 import functools
@@ -147,6 +147,11 @@ def kernel(function: Callable[..., Any]) -> Kernel:
 def helper(function: Callable[..., Any]) -> Kernel:
     "Compile `function` to be called from other kernels only. It is cached as a part of them."
     return Kernel(function, argument_types(function), no_cpython_wrapper=True)
+
+
+def inline(function: Callable[..., Any]) -> Kernel:
+    "A helper that always becomes a part of its caller, so that its arguments stay in registers."
+    return Kernel(function, argument_types(function), no_cpython_wrapper=True, forceinline=True)
 
 
 def named(function: Any, name: str) -> Any:

@@ -44,7 +44,11 @@ def _sixteen_bits(format: str) -> Precision:
 
 PRECISIONS = {
     "auto": Precision(
-        cpu=Arithmetic(activations="bfloat16", attention="float16", forward="int16", backward="int16"),
+        cpu=Arithmetic(activations="bfloat16", attention="float16", forward="int16", backward="int8"),
+        cuda=Arithmetic(forward="bfloat16", backward="bfloat16"),
+    ),
+    "int8": Precision(
+        cpu=Arithmetic(activations="bfloat16", attention="float16", forward="int8", backward="int8"),
         cuda=Arithmetic(forward="bfloat16", backward="bfloat16"),
     ),
     "float32": Precision(),

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from . import integers, tiles, winograd
+from . import byte_products, integers, short_sums, smmla, tiles, winograd
 from entrenar.kernels.compiler import (
     CPU,
     FEATURES,
@@ -52,6 +52,12 @@ def _floats(_: Instruction) -> Pieces:
 
 _VNNI = Instruction("avx512vnni", "x86.avx512.vpdpwssd.512", 16)
 MICRO_KERNELS = [
+    MicroKernel("int8", byte_products.pieces, Instruction("avx512vnni", "x86.avx512.vpdpbusd.512", 16, bits=8, unsigned=True)),
+    MicroKernel("int8", byte_products.pieces, Instruction("avxvnni", "x86.avx512.vpdpbusd.256", 8, bits=8, unsigned=True)),
+    MicroKernel("int8", short_sums.pieces, Instruction("avx512bw", "x86.avx512.pmaddubs.w.512", 16, False, 8, sum_bits=16)),
+    MicroKernel("int8", short_sums.pieces, Instruction("avx2", "x86.avx2.pmadd.ub.sw", 8, False, 8, sum_bits=16)),
+    MicroKernel("int8", smmla.pieces, Instruction("i8mm", "aarch64.neon.smmla.v4i32.v16i8", 4, bits=8), cpus="neoverse"),
+    MicroKernel("int8", byte_products.pieces, Instruction("dotprod", "aarch64.neon.sdot.v4i32.v16i8", 4, bits=8)),
     MicroKernel("int16", winograd.pieces, _VNNI, cpus="znver"),
     MicroKernel("int16", integers.pieces, _VNNI),
     MicroKernel("int16", integers.pieces, Instruction("avx512bw", "x86.avx512.pmaddw.d.512", 16, accumulates=False)),
@@ -102,7 +108,7 @@ def _blocked(name: str, fill: Kernel, multiply: Kernel) -> Callable[..., None]:
 def _built(row: MicroKernel) -> tuple[Pieces, Callable[..., None]]:
     "A micro-kernel's pieces, and the kernel for a block. Nothing compiles until it is called."
     pieces = row.pieces(row.instruction)
-    name = "_".join([row.operands, row.pieces.__module__.rpartition(".")[2], row.instruction.feature])
+    name = f"{row.pieces.__module__.rpartition('.')[2]}_{row.instruction.name}"
     return pieces, _blocked(name, pieces.fill, pieces.multiply)
 
 # %% ../../nbs/01_kernels/09_products.ipynb #d045f8fc
@@ -135,7 +141,7 @@ def _cut(
     k: int,
     n: int,
     transposed: bool,
-    span_of: Callable[[int], int],
+    pieces: Pieces,
     width: int,
     depth: int,
     threads: int,
@@ -147,8 +153,10 @@ def _cut(
     across = -(-n // width)
     down = max(-(-m // 1024), 1 if across % threads == 0 else -(-2 * threads // across))
     height = max(-(-m // (down * tiles.TILE)), 4) * tiles.TILE
-    depth = -(-k // (-(-k // depth) * 32)) * 32  # equal parts, none deeper than a panel
-    span = span_of(depth)  # of a part, on the left side
+    depth = (
+        -(-k // (-(-k // depth) * pieces.granule)) * pieces.granule
+    )  # equal parts, none deeper than a panel
+    span = pieces.span_of(depth)  # of a part, on the left side
     edges = set(range(0, (across + 1) * width, width))
     if down == 1 and m > 32 and threads > 1:
         for last in range(across // threads - 1, across, across // threads):
@@ -173,10 +181,10 @@ def _in_blocks(
     if by_columns and n > 128 and m > 32:  # many panels would each stride through it
         _turn(-(-m // 16), a.T, a := np.empty((m, k), np.float32), grain=4)
     pieces, block = _built(micro_kernel_for(operands))
-    blocks, cut = _cut(m, k, n, transposed, pieces.span_of, tuning.width, tuning.depth, get_num_threads())
+    blocks, cut = _cut(m, k, n, transposed, pieces, tuning.width, tuning.depth, get_num_threads())
     if round_left := pieces.round_left:
         depth, span = cut[2:4].tolist()
-        words = np.empty((m, -(-k // depth) * span), np.float32)
+        words = np.empty((m, (k - 1) // depth * span + pieces.span_of((k - 1) % depth + 1)), np.float32)
         round_left(m, rows(a), depth, span, words, grain=16)
         a = words
     block(blocks, a, b.data, b.code, plus[0], thin.data, thin.code, out, transposed, scale, add, cut)

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['FLOAT', 'INT', 'FLOATS', 'INTS', 'VECTOR', 'Vector', 'VectorType', 'spread', 'lowering', 'llvm', 'splat', 'sqrt',
-           'maximum', 'total', 'largest', 'load', 'load_padded', 'load_one', 'store', 'emit_load', 'prefetch',
-           'emit_store', 'exp', 'transpose']
+           'maximum', 'total', 'largest', 'load', 'load_padded', 'load_one', 'store', 'store_padded', 'emit_load',
+           'prefetch', 'emit_store', 'exp', 'transpose']
 
 # %% ../../nbs/01_kernels/01_vectors.ipynb #0391033d
 import operator
@@ -152,6 +152,11 @@ def store(array: Array, at: Any, x: Vector) -> None:
     "Write a vector at `at`. Lanes past the end are dropped."
     array[at] = x
 
+
+def store_padded(array: Array, at: int, x: Vector) -> None:
+    "`store` without the check. The memory past the array's end must be ours."
+    array[at] = x
+
 # %% ../../nbs/01_kernels/01_vectors.ipynb #0de83e56
 def _mask(builder: Any, left: Any, lanes: int) -> Any:
     numbers = ir.VectorType(INT, lanes)(list(range(lanes)))
@@ -185,6 +190,11 @@ def _load(builder: Any, array: Any, at: Any, fill: Any = None) -> Any:
 @lowering(load_padded, VECTOR, types.Array, types.int64)
 def _load_padded(builder: Any, array: Any, at: Any) -> Any:
     return builder.load(builder.bitcast(builder.gep(array.data, [at]), FLOATS.as_pointer()), align=1)
+
+
+@lowering(store_padded, types.none, types.Array, types.int64, VECTOR)
+def _store_padded(builder: Any, array: Any, at: Any, x: Any) -> None:
+    builder.store(x, builder.bitcast(builder.gep(array.data, [at]), FLOATS.as_pointer()), align=1)
 
 
 @lowering(load_one, VECTOR, types.Array, types.int64)
