@@ -43,7 +43,7 @@ bench-gpu: .venv/.with-cuda .venv-peers/.with-peers ## Time a LoRA step on this 
 bench guides golden: export CUDA_VISIBLE_DEVICES =
 BENCHMARKS = speed.py quant.py merge.py budgets.py distributed.py $(if $(BANKING77),'classify.py $(BANKING77)') $(if $(GSM8K),'distill.py $(GSM8K)')
 bench: .venv-peers/.with-bench .tools/llama ## Time us beside the peers, and fail at the end if a target in settings.ini was missed
-	@for each in $(BENCHMARKS); do GSM8K='$(abspath $(GSM8K))' $(PEERS)/python benchmarks/$$each || missed="$$missed $$each"; done; \
+	@for each in $(BENCHMARKS); do GSM8K='$(abspath $(GSM8K))' BANKING77='$(abspath $(BANKING77))' $(PEERS)/python benchmarks/$$each || missed="$$missed $$each"; done; \
 	test -z "$$missed" || { echo "Missed a target, or failed:$$missed"; exit 1; }
 
 golden: .venv/.with-dev ## Record the tests' reference run as the golden one, after a change that is meant

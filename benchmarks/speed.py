@@ -1,7 +1,7 @@
 """Measure speed beside PyTorch + PEFT and llama.cpp, hold it to settings.ini, and update results/speed.json.
 
 That file keeps one set of figures for each kind of vector instructions. Name some parts to run only those.
-`accuracy` needs GSM8K=FILE in the environment. Exits with 1 if a target is missed.
+`accuracy` needs GSM8K=FILE in the environment, and `quality` BANKING77=FOLDER too. Exits with 1 if a target is missed.
 """
 
 import os
@@ -14,9 +14,10 @@ PARTS = {
     "speed_training": ["compile", "dense", "chat", "full", "larger", "threads", "more_data", "long_row"],
     "speed_small": ["mlp", "adamw", "softmax", "matmul"],
     "speed_generation": ["generation"],
-    "speed_accuracy": ["accuracy"],
+    "speed_accuracy": ["accuracy", "quality"],
 }
 
 if __name__ == "__main__":
-    lacking_data = () if os.environ.get("GSM8K") else ["accuracy"]
+    needs = {"accuracy": ["GSM8K"], "quality": ["GSM8K", "BANKING77"]}
+    lacking_data = [part for part, names in needs.items() if not all(map(os.environ.get, names))]
     run_parts(__doc__, PARTS, HERE / "results/speed.json", lacking_data, under=SIMD)
