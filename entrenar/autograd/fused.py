@@ -34,13 +34,6 @@ class LowRank(NamedTuple):
     scale: float
 
 
-def _outer(dy: Array, x: Array, operands: str | None = None) -> Array:
-    "`dy.T @ x`, with the narrower of the two on the left, where its strided reads cost least."
-    if dy.shape[1] <= 4 * x.shape[1]:
-        return matmul(dy.T, x, operands=operands)
-    return matmul(x.T, dy, operands=operands).T
-
-
 def _composed(input: Tensor, weight: Tensor, bias: Tensor | None, update: LowRank | None) -> Tensor:
     out = input @ weight.T + (0 if bias is None else bias)
     return out if update is None else out + update.scale * (update.input @ update.down.T @ update.up.T)
@@ -55,44 +48,58 @@ def linear(input: Any, weight: Tensor, bias: Tensor | None = None, update: LowRa
         return _composed(input, weight, bias, update)
 
     shape, wants_dx, x = input.shape, input.requires_grad, input.saved() if weight.requires_grad else None
-    formats, path = arithmetic_for(input.storage), update and _Path(update, input)
-    y = matmul(
-        rows(input.data), storage_of(weight), True, operands=formats.forward, plus=path.plus if path else None
-    )
+    formats = arithmetic_for(input.storage)
+    path = _Path(update, input) if update else _PLAIN
+    y = path.forward(rows(input.data), storage_of(weight), formats.forward)
     if bias is not None:
         record_call(operator.iadd, y, bias.data)
 
     def rule(g: Array) -> tuple[Array | None, ...]:
         dy = rows(g)
-        plus, rest = path.backward(dy) if path else (None, ())
-        operands = formats.backward
-        dx = matmul(dy, storage_of(weight), operands=operands, plus=plus).reshape(shape) if wants_dx else None
-        return dx, x and _outer(dy, rows(x()), operands), g, *rest
+        dx, rest = path.backward(dy, storage_of(weight) if wants_dx else None, formats.backward)
+        dw = x and kernels.outer(dy, rows(x()), formats.backward)
+        return None if dx is None else dx.reshape(shape), dw, g, *rest
 
     low_rank = (update or ())[:3]
     saved = x and input, weight if wants_dx else None, *low_rank
     return record(y.reshape(*shape[:-1], y.shape[1]), (input, weight, bias, *low_rank), rule, saved=saved)
 
 # %% ../../nbs/02_gradients/08_fused.ipynb #be7889d6
-class _Path:
-    "The way through an update. Its last product is left for the layer's own to finish, as the pair `plus`."
+class _Plain:
+    def forward(self, x: Array, w: Any, operands: str) -> Array:
+        return matmul(x, w, True, operands=operands)
 
+    def backward(self, dy: Array, w: Any, operands: str) -> tuple[Array | None, tuple[Array | None, ...]]:
+        "The input's gradient, if `w` is given, and those of an update's parts."
+        return None if w is None else matmul(dy, w, operands=operands), ()
+
+
+_PLAIN = _Plain()
+
+# %% ../../nbs/02_gradients/08_fused.ipynb #5976f52c
+class _Path(_Plain):
     def __init__(self, update: LowRank, input: Tensor) -> None:
         source, self.down, self.up, self.scale = update
-        self.x, self.shape = source.saved(), source.shape
-        self.shared, self.wants_dx = source is input, source.requires_grad
-        self.narrow = matmul(rows(source.data), storage_of(self.down), True, self.scale)
-        self.plus = self.narrow, storage_of(self.up)
+        self.x, self.shape, self.wants_dx = source.saved(), source.shape, source.requires_grad
+        self.shared = source is input
+        if not self.shared:
+            self.narrow = matmul(rows(source.data), storage_of(self.down), True, self.scale)
 
-    def backward(self, dy: Array) -> tuple[Any, tuple[Array | None, ...]]:
-        d_narrow = matmul(dy, storage_of(self.up), scale=self.scale)
-        plus, factors = (
-            (d_narrow, storage_of(self.down)),
-            (_outer(d_narrow, rows(self.x())), _outer(dy, self.narrow)),
-        )
-        if self.shared or not self.wants_dx:
-            return plus if self.shared else None, (None, *factors)
-        return None, (matmul(*plus).reshape(self.shape), *factors)
+    def forward(self, x: Array, w: Any, operands: str) -> Array:
+        down, up = storage_of(self.down), storage_of(self.up)
+        if not self.shared:
+            return matmul(x, w, True, operands=operands, plus=(self.narrow, up))
+        y, self.narrow = kernels.matmul_through(x, w, down, up, self.scale, True, operands)
+        return y
+
+    def backward(self, dy: Array, w: Any, operands: str) -> tuple[Array | None, tuple[Array | None, ...]]:
+        down, up, d_source = storage_of(self.down), storage_of(self.up), None
+        if self.shared and w is not None:
+            dx, d_narrow = kernels.matmul_through(dy, w, up, down, self.scale, False, operands)
+        else:
+            dx, d_narrow = super().backward(dy, w, operands)[0], matmul(dy, up, scale=self.scale)
+            d_source = matmul(d_narrow, down).reshape(self.shape) if self.wants_dx else None
+        return dx, (d_source, *kernels.factor_gradients(rows(self.x()), d_narrow, dy, self.narrow))
 
 # %% ../../nbs/02_gradients/08_fused.ipynb #affcd870
 def norm(

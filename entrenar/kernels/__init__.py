@@ -14,6 +14,7 @@ from .devices import (
     to_host,
 )
 from .head import frozen_head, has_slabs
+from .low_rank import factor_gradients, matmul_through, outer
 from .opening import choose_device, to_device, token_budget
 from .precisions import PRECISIONS, Arithmetic, arithmetic_for, precision, products_in_words
 from .products import Tuning, tuning, use_blas
@@ -46,7 +47,8 @@ zeros_like = dispatched(scatter.zeros_like)
 
 __all__ = [
     "BYTES_PER_VALUE", "PRECISIONS", "SIMD", "Arithmetic", "Array", "Stored", "Tuning", "add", "any_without_sync",
-    "arithmetic_for", "as_array", "cache_folder", "choose_device", "chunk_scale", "device_of", "frozen_head",
+    "arithmetic_for", "as_array", "cache_folder", "choose_device", "chunk_scale", "device_of", "factor_gradients", "frozen_head",
+    "matmul_through", "outer",
     "get_num_threads", "gpu", "has_slabs", "precision", "products_in_words", "set_num_threads", "to_device",
     "to_device_of", "to_host", "token_budget", "tuning", "use_blas", "zeros",
 ]  # fmt: skip

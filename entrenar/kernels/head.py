@@ -46,7 +46,7 @@ def _over_slabs(x: Array, w: Stored, labels: Array, dx: Array | None, forward: s
     for top in range(0, len(w.data), WORDS):
         slab = Stored(data := w.data[top : top + WORDS], w.format, (len(data), w.shape[1]))
         weights = matmul(x, slab, True, operands=forward)
-        _fold(len(x), weights, labels, top, so_far, weights[:0] if dx is None else dx, grain=8)
+        _fold(len(x), weights, labels, top, so_far, weights[:0] if dx is None else dx, grain=4)
         if dx is not None:
             matmul(weights, slab, add_to=dx, operands=backward)
     losses = np.log(so_far[:, 1]) + (so_far[:, 0] - so_far[:, 2])

@@ -69,14 +69,14 @@ def _norm_backward(
 def norm(x: Array, weight: Array, eps: float, centre: bool = False, bias: Array | None = None) -> Array:
     "Normalise the last axis of `x`, scale it by `weight`, and add any `bias`."
     out, added = np.empty(x.shape, np.float32), np.empty(0, np.float32) if bias is None else bias.ravel()
-    _norm(len(rows(out)), rows(x), weight.ravel(), added, centre, eps, rows(out), grain=16)
+    _norm(len(rows(out)), rows(x), weight.ravel(), added, centre, eps, rows(out), grain=4)
     return out
 
 
 def norm_backward(dy: Array, x: Array, weight: Array, eps: float, centre: bool = False) -> Array:
     "The gradient of `norm` with respect to `x`."
     dx = np.empty(x.shape, np.float32)
-    _norm_backward(len(rows(dx)), rows(dy), rows(x), weight.ravel(), centre, eps, rows(dx), grain=16)
+    _norm_backward(len(rows(dx)), rows(dy), rows(x), weight.ravel(), centre, eps, rows(dx), grain=4)
     return dx
 
 # %% ../../nbs/01_kernels/10_rowwise.ipynb #ff20c43d
@@ -94,7 +94,7 @@ def _rotate(t: int, _: Scratch, x: Rows, cos: Rows, sin: Rows, sign: float, out:
 def rotate(x: Array, cos: Array, sin: Array, sign: float = 1.0) -> Array:
     "Turn each head of `x` [T, H × D] by the angles whose cosines and sines [T, D / 2] are given."
     out = np.empty(x.shape, np.float32)
-    _rotate(len(x), rows(x), rows(cos), rows(sin), sign, out, grain=16)
+    _rotate(len(x), rows(x), rows(cos), rows(sin), sign, out, grain=4)
     return out
 
 # %% ../../nbs/01_kernels/10_rowwise.ipynb #11b74dcf
@@ -137,7 +137,7 @@ def _activate_backward(
 def activate(name: str, x: Array, up: Array | None = None) -> Array:
     "One of `ACTIVATIONS`, times `up` if that is given."
     out, gate = np.empty(x.shape, np.float32), rows(x)[:0] if up is None else rows(up.reshape(x.shape))
-    _activate(len(rows(out)), rows(x), gate, ACTIVATIONS.index(name), rows(out), grain=8)
+    _activate(len(rows(out)), rows(x), gate, ACTIVATIONS.index(name), rows(out), grain=4)
     return out
 
 
@@ -146,7 +146,7 @@ def activate_backward(dy: Array, name: str, x: Array, up: Array | None = None) -
     gate = rows(x)[:0] if up is None else rows(up)
     dx, d_up = np.empty(x.shape, np.float32), np.empty_like(gate)
     _activate_backward(
-        len(rows(dx)), rows(dy), rows(x), gate, ACTIVATIONS.index(name), rows(dx), d_up, grain=8
+        len(rows(dx)), rows(dy), rows(x), gate, ACTIVATIONS.index(name), rows(dx), d_up, grain=4
     )
     return (dx,) if up is None else (dx, d_up.reshape(x.shape))
 
@@ -228,7 +228,7 @@ def dropout(x: Array, keys: Array, p: float) -> Array:
         return x * dropout(np.ones(x.shape, np.float32), keys, p).astype(bool) / (1 - p if p < 1 else 1)
     flat = rows(x.reshape(len(keys), x.size // max(1, len(keys))))
     out = np.empty(flat.shape, np.float32)
-    _dropout(len(keys), flat, keys.view(np.int64), p, out, grain=16)
+    _dropout(len(keys), flat, keys.view(np.int64), p, out, grain=4)
     return out.reshape(x.shape)
 
 # %% ../../nbs/01_kernels/10_rowwise.ipynb #17c6245a

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ROWS', 'NUMBER_FORMATS', 'BYTES_PER_VALUE', 'NumberFormat', 'number_format_of', 'decode', 'as_matrix', 'layout',
-           'Stored', 'encode']
+           'Stored', 'bytes_of', 'encode']
 
 # %% ../../nbs/01_kernels/05_stored.ipynb #72c3327b
 import functools
@@ -134,7 +134,10 @@ def decode(data: Bytes, code: Ints, top: int, left: int, out: OutView) -> None:
 
 @parallel
 def _decode_row(i: int, _: Scratch, data: Bytes, code: Ints, chosen: Ints, out: OutRows) -> None:
-    decode(data, code, chosen[i], 0, out[i : i + 1])
+    decode(data, code, chosen[i] if len(chosen) else i, 0, out[i : i + 1])
+
+
+_ALL = np.empty(0, np.int64)
 
 # %% ../../nbs/01_kernels/05_stored.ipynb #9d0c5cfc
 def as_matrix(shape: tuple[int, ...]) -> tuple[int, int]:
@@ -192,14 +195,15 @@ class Stored:
         if len(chosen) and not 0 <= chosen.min() <= chosen.max() < height:
             raise IndexError(f"Rows {chosen.min()} to {chosen.max()} are not all within {height} rows.")
         out = np.empty((len(chosen), width), np.float32)
-        _decode_row(len(chosen), self.data, self.code, chosen, out, grain=64)
+        _decode_row(len(chosen), self.data, self.code, chosen, out, grain=8)
         return out
 
     def decoded(self) -> Array:
         "All the values, as a new float32 array."
-        out = np.empty(as_matrix(self.shape), np.float32)
-        _decode_row(len(out), self.data, self.code, np.arange(len(out)), out, grain=32)
-        return out.reshape(self.shape)
+        flat = len(self.shape) == 2
+        out = np.empty(self.shape if flat else as_matrix(self.shape), np.float32)
+        _decode_row(len(out), self.data, self.code, _ALL, out, grain=8)
+        return out if flat else out.reshape(self.shape)
 
     def release_pages(self) -> None:
         "If the bytes are mapped from a file, stop holding them in memory. They are read again on their next use."
@@ -213,17 +217,25 @@ class Stored:
                 mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, start % mmap.PAGESIZE + self.data.size
             )
 
+# %% ../../nbs/01_kernels/05_stored.ipynb #90209abe
+def bytes_of(x: Array | Stored) -> tuple[Array, Array]:
+    "The `data` and `code` of `Stored.of(x)`."
+    if type(x) is np.ndarray and x.ndim == 2:
+        return np.ascontiguousarray(x, np.float32).view(np.uint8), _CODES["float32"]
+    stored = x if type(x) is Stored else Stored.of(x)
+    return stored.data, stored.code
+
 # %% ../../nbs/01_kernels/05_stored.ipynb #f691647b
 _Shorts = Annotated[Array, types.uint16[:, ::1]]
 
 
 @parallel
-def _encode_row(i: int, _: Scratch, x: Rows, code: int, out: _Shorts) -> None:
+def _encode_row(i: int, _: Scratch, x: Rows, brain: bool, out: _Shorts) -> None:
     source, target = x[i], out[i]
     for j in range(len(source)):
         bits = np.int32(np.float32(source[j]).view(np.int32))
         size = np.int32(bits & 0x7FFFFFFF)
-        if code == 1:
+        if brain:
             short: Any = 0x7FC0 if size > 0x7F800000 else np.int32(size + 0x7FFF + (size >> 16 & 1)) >> 16
         else:
             normal = min(np.int32(size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13, 0x7C00)
@@ -241,7 +253,7 @@ def encode(array: Array | Stored, format: str) -> Stored:
     array = array.decoded() if isinstance(array, Stored) else array
     if format == "float32":
         return Stored.of(array)
-    values = rows(np.atleast_1d(array))
+    values = rows(array if array.ndim else array[None])
     out = np.empty(values.shape, np.uint16)
-    _encode_row(len(values), values, _CODES[format][0], out, grain=32)
+    _encode_row(len(values), values, format == "bfloat16", out, grain=8)
     return Stored(out.view(np.uint8), format, array.shape)

@@ -47,6 +47,17 @@ def _atomic(_: Any, operation: Any, board: Any, slot: Any, value: Any) -> Any:
 
 
 @intrinsic
+def _peek(_: Any, board: Any, slot: Any) -> Any:
+    "Read a slot afresh. Unlike a change, that takes its cache line from no other core."
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer = builder.gep(context.make_array(board)(context, builder, values[0]).data, [values[1]])
+        return builder.load_atomic(pointer, "acquire", 8)
+
+    return types.int64(board, types.int64), generate
+
+
+@intrinsic
 def _call(_: Any, address: Any, item: Any, scratch: Any, arguments: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         builder.call(builder.inttoptr(values[0], _TASK.as_pointer()), values[1:])
@@ -61,17 +72,24 @@ def _start(board: Board, lane: int) -> int:
 
 
 @helper
+def _claim(board: Board, lane: int) -> int:
+    "Take a chunk, and return how many the lane had."
+    slot = _LANES + lane * _APART
+    return _atomic("add", board, slot, -1) if _peek(board, slot) > 0 else 0
+
+
+@helper
 def _work(board: Board, scratch: int, own: int) -> bool:
     "Run chunks until none is unclaimed, and say whether there were any."
     done = 0
     for step in range(board[_THREADS]):
         lane = (own + step) % board[_THREADS]
-        left = _atomic("add", board, _LANES + lane * _APART, -1)
+        left = _claim(board, lane)
         while left > 0:
             first = (_start(board, lane + 1) - left) * board[_GRAIN]
             for item in range(first, min(first + board[_GRAIN], board[_ITEMS])):
                 _call(board[_FUNCTION], item, scratch, board[_ARGUMENTS])
-            done, left = done + 1, _atomic("add", board, _LANES + lane * _APART, -1)
+            done, left = done + 1, _claim(board, lane)
         if own and not done:
             return False
     _atomic("add", board, _UNFINISHED, -done)
@@ -93,7 +111,7 @@ def _lead(board: Board, scratch: int, function: int, arguments: int, items: int,
     for lane in range(board[_THREADS]):
         _atomic("xchg", board, _LANES + lane * _APART, _start(board, lane + 1) - _start(board, lane))
     _work(board, scratch, 0)
-    while _atomic("add", board, _UNFINISHED, 0) > 0:
+    while _peek(board, _UNFINISHED) > 0:
         _call(board[_YIELD], 0, 0, 0)
 
 # %% ../../nbs/01_kernels/03_threads.ipynb #50d73e0b

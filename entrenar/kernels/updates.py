@@ -128,7 +128,7 @@ def add(a: Array, b: Array) -> Array:
     if not (alike and a.dtype == b.dtype == np.float32):
         return record_result(operator.add, a, b)
     out = np.empty(a.shape, np.float32)
-    _add(-(-a.size // CHUNK), a.ravel(), b.ravel(), out.ravel(), grain=2)
+    _add(-(-a.size // CHUNK), a.ravel(), b.ravel(), out.ravel())
     return out
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FLOAT', 'INT', 'FLOATS', 'INTS', 'VECTOR', 'Vector', 'VectorType', 'spread', 'lowering', 'llvm', 'splat', 'sqrt',
            'maximum', 'total', 'largest', 'load', 'load_padded', 'load_one', 'store', 'store_padded', 'emit_load',
-           'prefetch', 'emit_store', 'exp', 'transpose']
+           'prefetch', 'emit_store', 'copy', 'exp', 'transpose']
 
 # %% ../../nbs/01_kernels/01_vectors.ipynb #0391033d
 import operator
@@ -223,6 +223,14 @@ def emit_store(builder: Any, array: Any, at: Any, x: Any) -> None:
         with part:
             mask = _mask(builder, left, lanes)
             llvm(builder, f"masked.store.v{lanes}f32.p0", ir.VoidType(), x, pointer, INT(1), mask)
+
+# %% ../../nbs/01_kernels/01_vectors.ipynb #26f737d2
+@helper
+def copy(source: View, target: OutView) -> None:
+    "Write `source` into the top left of `target`."
+    for i in range(len(source)):
+        for j in range(0, source.shape[1], WIDTH):
+            store(target[i], j, load(source[i], j))
 
 # %% ../../nbs/01_kernels/01_vectors.ipynb #45fd6d43
 def _power_of_two(rounded: Vector) -> Vector:
