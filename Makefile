@@ -6,7 +6,7 @@ PEERS := .venv-peers/bin
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test mutants fuzz test-peers test-hosts test-gpu bench bench-gpu golden lab text sync notebooks guides lint gates check-export site readme
+.PHONY: help demo test mutants fuzz test-peers test-hosts test-arm test-gpu bench bench-gpu golden lab text sync notebooks guides lint gates check-export site readme
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
@@ -31,6 +31,9 @@ test-peers: .venv-peers/.with-peers .tools/llama .tools/ollama ## Compare with P
 
 test-hosts: .venv/.with-dev ## Train across two hosts made of network namespaces. It needs Linux and root
 	$(BIN)/python tools/two_hosts.py
+
+test-arm: .venv/.with-dev ## Run the kernels' tests and a short training on two emulated Arm CPUs. It needs Debian or Ubuntu, and qemu-user
+	tools/arm.sh
 
 test-gpu: .venv/.with-dev .venv/.with-cuda ## Run the CUDA tests on this machine's GPU, and then training tests with it as their device
 	$(BIN)/python -c "import entrenar; entrenar.Tensor(0).to('cuda')"

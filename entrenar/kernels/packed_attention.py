@@ -14,9 +14,9 @@ import numpy as np
 
 from .compiler import WIDTH, Array, Ints, OutLine, OutRows, OutView, Rows, View, helper, rows
 from .rowwise import exponentiate, peak_of, rescale, thin
-from .threads import Scratch, carve, parallel
+from .threads import Scratch, carve, get_num_threads, parallel
 from .tiles import TILE, multiply
-from .vectors import exp, load, splat, store, total, transpose
+from .vectors import copy, exp, load, splat, store, total, transpose
 
 # %% ../../nbs/01_kernels/11_attention.ipynb #1e1d6406
 ALL = 2**30
@@ -43,13 +43,6 @@ def _hide(row: OutLine, start: int, stop: int) -> None:
 
 # %% ../../nbs/01_kernels/11_attention.ipynb #dbaa9dec
 @helper
-def _copy(source: View, target: OutView) -> None:
-    for i in range(len(source)):
-        for j in range(0, source.shape[1], WIDTH):
-            store(target[i], j, load(source[i], j))
-
-
-@helper
 def _clear(target: OutView) -> None:
     for i in range(len(target)):
         for j in range(0, target.shape[1], WIDTH):
@@ -62,42 +55,45 @@ KEYS, QUERIES, LARGEST_HEAD = 288, 48, 1024
 @helper
 def _attend(
     scratch: Scratch, q: View, k: View, v: View, out: OutView, peaks: OutView, head: int,
-    window: int, ahead: int, dropout: float, row_keys: Ints,
+    window: int, ahead: int, dropout: float, row_keys: Ints, low: int, high: int,
 ) -> None:  # fmt: skip
-    "One head. `peaks` [2, T] ends up holding each query's largest score and its sum of exponentials."
+    "One head's queries from `low` to `high`. `peaks` [2, T] ends up holding each query's largest score and its sum of exponentials."
     size, past = q.shape[1], len(k) - len(q)
     padded = (size + 31) // 32 * 32
     keys, values = carve(scratch, 0, size, KEYS), carve(scratch, padded * KEYS, KEYS, padded)
     strip = carve(scratch, 2 * padded * KEYS, TILE, KEYS)
-    _clear(out)
-    for first in range(max(0, past - window), len(k), KEYS):
+    _clear(out[low:high])
+    for first in range(max(0, past - window), min(len(k), past + high + ahead), KEYS):
         transpose(k[first : first + KEYS], keys)
-        _copy(v[first : first + KEYS], values)
-        for top in range(max(0, first - past - ahead), min(len(q), first + KEYS + window - past), TILE):
-            height = min(TILE, len(q) - top)
+        copy(v[first : first + KEYS], values)
+        for top in range(max(low, first - past - ahead), min(high, first + KEYS + window - past), TILE):
+            height = min(TILE, high - top)
             width = min(KEYS, len(k) - first, past + top + height + ahead - first)
-            multiply(q[top : top + height], keys, strip[:height, :width], size**-0.5, False)
+            whole = (
+                -(-width // WIDTH) * WIDTH
+            )  # a masked store is slow, so the spare scores are made, and hidden
+            multiply(q[top : top + height], keys, strip[:height, :whole], size**-0.5, False)
             for t in range(top, top + height):
-                row, own = strip[t - top][:width], past + t + 1 - first
-                _hide(row, own - window, own + ahead)
+                row, own = strip[t - top][:whole], past + t + 1 - first
+                _hide(row, own - window, min(width, own + ahead))
                 peak = peak_of(row, peaks[0, t])
-                fade = math.exp(peaks[0, t] - peak)
+                fade = math.exp(peaks[0, t] - peak) if first else np.float32(0)
                 peaks[0, t], peaks[1, t] = peak, fade * peaks[1, t] + exponentiate(row, peak)
-                if dropout:
-                    thin(row, row_keys[t], head * len(k) + first, dropout)
                 if first:
                     rescale(out[t], fade)
+                if dropout:
+                    thin(row, row_keys[t], head * len(k) + first, dropout)
             multiply(strip[:height, :width], values[:width], out[top : top + height], 1.0, True)
-    for t in range(len(q)):
+    for t in range(low, high):
         rescale(out[t], 1 / peaks[1, t])
 
 # %% ../../nbs/01_kernels/11_attention.ipynb #9bd93fa4
 @parallel
 def _forward(
     item: int, scratch: Scratch, q: Rows, k: Rows, v: Rows, offsets: Ints, key_offsets: Ints, size: int, out: OutRows, peaks: OutRows,
-    window: int, ahead: int, dropout: float, keys: Ints,
+    parts: int, window: int, ahead: int, dropout: float, keys: Ints,
 ) -> None:  # fmt: skip
-    sequence, head = divmod(item, q.shape[1] // size)
+    (sequence, head), part = divmod(item // parts, q.shape[1] // size), parts - 1 - item % parts
     start, stop = offsets[sequence], offsets[sequence + 1]
     own, shared = head * size, head // (q.shape[1] // k.shape[1]) * size
     seen = slice(key_offsets[sequence], key_offsets[sequence + 1])
@@ -105,7 +101,14 @@ def _forward(
         scratch, q[start:stop, own : own + size], k[seen, shared : shared + size],
         v[seen, shared : shared + size], out[start:stop, own : own + size],
         peaks[2 * head : 2 * head + 2, start:stop], head, window, ahead, dropout, keys[start:stop],
+        (stop - start) * part // parts, (stop - start) * (part + 1) // parts,
     )  # fmt: skip
+
+
+def _parts(items: int, offsets: Array) -> int:
+    "Into how many parts to cut each item, so that every thread has two. A part has at least 32 tokens."
+    wanted = -(-2 * get_num_threads() // max(1, items))
+    return 1 if wanted == 1 else max(1, min(wanted, int(np.diff(offsets).max(initial=0)) // 32))
 
 # %% ../../nbs/01_kernels/11_attention.ipynb #7296eb26
 def check_attention(
@@ -139,7 +142,8 @@ def attention(
     out, peaks = np.empty(q.shape, np.float32), np.zeros((2 * heads, len(q)), np.float32)
     peaks[::2] = -1e30  # finite, since a query may see nothing of its first block
     items, arrays = (len(offsets) - 1) * heads, map(rows, (q, k, v))
-    _forward(items, *arrays, offsets, key_offsets, head_size, out, peaks, *mask_options[:4])
+    parts = _parts(items, offsets)
+    _forward(items * parts, *arrays, offsets, key_offsets, head_size, out, peaks, parts, *mask_options[:4])
     return out, peaks[::2] + np.log(peaks[1::2])
 
 # %% ../../nbs/01_kernels/11_attention.ipynb #bda169ef
@@ -160,6 +164,7 @@ def _score_gradients(p: OutLine, ds: OutLine, d_out: View, out: View, t: int, lo
 def _attend_backward(
     scratch: Scratch, d_out: View, q: View, k: View, v: View, out: View, log_sums: View,
     dq: OutView, dk: OutView, dv: OutView, head: int, window: int, ahead: int, dropout: float, row_keys: Ints,
+    low: int, high: int, low_key: int, high_key: int,
 ) -> None:  # fmt: skip
     size, scale, past = q.shape[1], q.shape[1] ** -0.5, len(k) - len(q)
     padded = (size + 31) // 32 * 32
@@ -167,52 +172,69 @@ def _attend_backward(
     keys_t, values_t = carve(scratch, 0, size, KEYS), carve(scratch, room, size, KEYS)
     keys, all_p = carve(scratch, 2 * room, KEYS, padded), carve(scratch, 3 * room, QUERIES, KEYS)
     all_ds, operand = carve(scratch, 4 * room, QUERIES, KEYS), carve(scratch, 5 * room, QUERIES, padded)
-    for first in range(0, len(k), KEYS):
-        transpose(k[first : first + KEYS], keys_t)
-        transpose(v[first : first + KEYS], values_t)
-        _copy(k[first : first + KEYS], keys)
-        for top in range(max(0, first - past - ahead), min(len(q), first + KEYS + window - past), QUERIES):
-            end = min(top + QUERIES, len(q))
-            width = min(KEYS, len(k) - first, past + end + ahead - first)
-            p, ds = all_p[: end - top, :width], all_ds[: end - top, :width]
-            multiply(q[top:end], keys_t, p, scale, False)
-            multiply(d_out[top:end], values_t, ds, 1.0, False)
+    for block in range(low_key // KEYS * KEYS, min(high_key, past + high + ahead), KEYS):
+        first, last = max(block, low_key), min(block + KEYS, high_key)
+        transpose(k[first:last], keys_t)
+        transpose(v[first:last], values_t)
+        copy(k[first:last], keys)
+        top = max(low, block - past - ahead)
+        top += max(0, first - past - ahead - top) // QUERIES * QUERIES  # those before see none of these keys
+        while top < min(high, last + window - past):
+            end = min(top + QUERIES, high)
+            width = min(last, past + end + ahead) - first
+            whole, p, ds = -(-width // WIDTH) * WIDTH, all_p[: end - top, :width], all_ds[: end - top, :width]
+            multiply(q[top:end], keys_t, all_p[: end - top, :whole], scale, False)
+            multiply(d_out[top:end], values_t, all_ds[: end - top, :whole], 1.0, False)
             for t in range(top, end):
-                weights, gradient = all_p[t - top][:width], all_ds[t - top][:width]
-                _hide(weights, past + t + 1 - first - window, past + t + 1 - first + ahead)
+                weights, gradient = all_p[t - top][:whole], all_ds[t - top][:whole]
+                _hide(weights, past + t + 1 - first - window, min(width, past + t + 1 - first + ahead))
                 if dropout:
                     thin(gradient, row_keys[t], head * len(k) + first, dropout)
                 _score_gradients(weights, gradient, d_out, out, t, log_sums[0, t])
                 if dropout:
                     thin(weights, row_keys[t], head * len(k) + first, dropout)
-            multiply(ds, keys[: p.shape[1]], dq[top:end], scale, True)
-            _copy(d_out[top:end], operand)
-            multiply(p.T, operand[: len(p)], dv[first : first + p.shape[1]], 1.0, True)
-            _copy(q[top:end], operand)
-            multiply(ds.T, operand[: len(p)], dk[first : first + p.shape[1]], scale, True)
+            if len(dq):
+                multiply(ds, keys[:width], dq[top:end], scale, True)
+            if len(dk):
+                copy(d_out[top:end], operand)
+                multiply(p.T, operand[: len(p)], dv[first : first + width], 1.0, True)
+                copy(q[top:end], operand)
+                multiply(ds.T, operand[: len(p)], dk[first : first + width], scale, True)
+            top = end
 
 # %% ../../nbs/01_kernels/11_attention.ipynb #031b7716
 @parallel
 def _backward(
     item: int, scratch: Scratch, d_out: Rows, q: Rows, k: Rows, v: Rows, out: Rows, log_sums: Rows,
     offsets: Ints, key_offsets: Ints, order: Ints, size: int, dq: OutRows, dk: OutRows, dv: OutRows,
-    window: int, ahead: int, dropout: float, keys: Ints,
+    parts: int, window: int, ahead: int, dropout: float, keys: Ints,
 ) -> None:  # fmt: skip
+    item, part = divmod(item, 2 * parts or 1)
     rank, key_head = divmod(item, k.shape[1] // size)
     tokens, group = slice(offsets[order[rank]], offsets[order[rank] + 1]), q.shape[1] // k.shape[1]
-    seen, shared = (
-        slice(key_offsets[order[rank]], key_offsets[order[rank] + 1]),
+    seen = slice(key_offsets[order[rank]], key_offsets[order[rank] + 1])
+    shared, low, high, low_key, high_key = (
         slice(key_head * size, key_head * size + size),
+        0,
+        len(q[tokens]),
+        0,
+        len(k[seen]),
     )
-    _clear(dk[seen, shared])
-    _clear(dv[seen, shared])
+    own_dq, own_dk, own_dv = dq[tokens], dk[seen, shared], dv[seen, shared]
+    if part < parts:
+        low_key, high_key, own_dq = high_key * part // parts, high_key * (part + 1) // parts, dq[:0]
+    elif parts:
+        low, high = high * (2 * parts - part - 1) // parts, high * (2 * parts - part) // parts
+        own_dk, own_dv = own_dk[:0], own_dv[:0]
+    _clear(own_dk[low_key:high_key])
+    _clear(own_dv[low_key:high_key])
     for head in range(key_head * group, key_head * group + group):
         own = slice(head * size, head * size + size)
-        _clear(dq[tokens, own])
+        _clear(own_dq[low:high, own])
         _attend_backward(
             scratch, d_out[tokens, own], q[tokens, own], k[seen, shared], v[seen, shared], out[tokens, own],
-            log_sums[head : head + 1, tokens], dq[tokens, own], dk[seen, shared], dv[seen, shared],
-            head, window, ahead, dropout, keys[tokens],
+            log_sums[head : head + 1, tokens], own_dq[:, own], own_dk, own_dv,
+            head, window, ahead, dropout, keys[tokens], low, high, low_key, high_key,
         )  # fmt: skip
 
 # %% ../../nbs/01_kernels/11_attention.ipynb #ffd89482
@@ -226,5 +248,18 @@ def attention_backward(
     order = np.argsort(offsets[:-1] - offsets[1:])
     arrays = map(rows, (d_out, q, k, v, out, log_sums))
     items = len(order) * k.shape[1] // head_size
-    _backward(items, *arrays, offsets, key_offsets, order, head_size, dq, dk, dv, *mask_options[:4])
+    parts = _parts(2 * items, offsets) if 3 * items < 2 * get_num_threads() else 0
+    _backward(
+        items * (2 * parts or 1),
+        *arrays,
+        offsets,
+        key_offsets,
+        order,
+        head_size,
+        dq,
+        dk,
+        dv,
+        parts,
+        *mask_options[:4],
+    )
     return dq, dk, dv
