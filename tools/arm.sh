@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Run tests/arm under QEMU, with the distribution's arm64 Python and PyPI's arm64 wheels. Both go in .tools/arm, with no need of root.
+# Run the tests of the kernels, and a short training, under QEMU, with the distribution's arm64 Python and PyPI's arm64 wheels. Both go in .tools/arm, with no need of root.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 command -v qemu-aarch64 >/dev/null || { echo "This needs QEMU: apt-get install qemu-user"; exit 1; }
@@ -20,10 +20,9 @@ if ! cmp -s pyproject.toml "$home/installed"; then
 fi
 
 # LLVM would read the host's CPU, so it is told. Graviton 2 has sdot alone, and Graviton 3 has smmla too.
-export PYTHONPATH=$PWD:$home/site HF_HUB_OFFLINE=1 PYTHONDONTWRITEBYTECODE= NUMBA_NUM_THREADS=2 OPENBLAS_CORETYPE=ARMV8
-run() {
-    NUMBA_CPU_NAME=$1 NUMBA_CPU_FEATURES=$2 qemu-aarch64 -L "$home/root" -cpu "$3" "$home/root/usr/bin/python3" \
-        -m pytest -q -p no:cacheprovider tests/arm "${@:4}"
-}
-run neoverse-n1 +neon,+dotprod neoverse-n1 "$@"
-run neoverse-v1 +neon,+dotprod,+i8mm,-sve max,sve=off,pauth=off "$@"
+export NUMBA_CPU_FEATURES=+neon PYTHONPATH=$PWD:$home/site HF_HUB_OFFLINE=1 PYTHONDONTWRITEBYTECODE= NUMBA_NUM_THREADS=2 OPENBLAS_CORETYPE=ARMV8
+tests=(tests/01_kernels/test_{bytes,kernels,many_threads}.py -k 'not other_vector_widths and not forked')
+for cpu in neoverse-n1:neoverse-n1 neoverse-v1:max,sve256=on,pauth-impdef=on; do
+    NUMBA_CPU_NAME=${cpu%%:*} qemu-aarch64 -L "$home/root" -cpu "${cpu#*:}" "$home/root/usr/bin/python3" \
+        -m pytest -q -p no:cacheprovider "${@:-${tests[@]}}"
+done

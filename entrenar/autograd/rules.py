@@ -16,7 +16,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from .tape import Recorded, Rule, summed
-from ..kernels import Array, gpu, matmul
+from ..kernels import Array, gpu, matmul, probabilities
 
 # %% ../../nbs/02_gradients/01_rules.ipynb #0a4a2d7a
 def power(x: Array, y: Array, y_varies: bool) -> tuple[Array, Rule]:
@@ -127,6 +127,8 @@ def variance(x: Array, axes: Axes, correction: float, keepdim: bool, root: bool)
 
 # %% ../../nbs/02_gradients/01_rules.ipynb #6ffae66b
 def softmax(x: Array, axes: Axes) -> Array:
+    if type(x) is np.ndarray and x.dtype == np.float32 and x.size and axes == (x.ndim - 1,):
+        return probabilities(x)
     p = np.exp(x - x.max(axes, keepdims=True))
     p /= summed(p, axes, True)
     return p

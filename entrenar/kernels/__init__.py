@@ -17,7 +17,8 @@ from .head import frozen_head, has_slabs
 from .low_rank import factor_gradients, matmul_through, outer
 from .opening import choose_device, to_device, token_budget
 from .precisions import PRECISIONS, Arithmetic, arithmetic_for, precision, products_in_words
-from .products import Tuning, tuning, use_blas
+from .products import Tuning, has_apples_blas, tuning, use_blas
+from .rowwise import probabilities
 from .scatter import zeros
 from .stored import BYTES_PER_VALUE, Stored
 from .threads import get_num_threads, set_num_threads
@@ -49,6 +50,6 @@ __all__ = [
     "BYTES_PER_VALUE", "PRECISIONS", "SIMD", "Arithmetic", "Array", "Stored", "Tuning", "add", "any_without_sync",
     "arithmetic_for", "as_array", "cache_folder", "choose_device", "chunk_scale", "device_of", "factor_gradients", "frozen_head",
     "matmul_through", "outer",
-    "get_num_threads", "gpu", "has_slabs", "precision", "products_in_words", "set_num_threads", "to_device",
+    "get_num_threads", "gpu", "has_apples_blas", "has_slabs", "probabilities", "precision", "products_in_words", "set_num_threads", "to_device",
     "to_device_of", "to_host", "token_budget", "tuning", "use_blas", "zeros",
 ]  # fmt: skip

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Array', 'Floats', 'OutFloats', 'Rows', 'OutRows', 'View', 'OutView', 'Line', 'OutLine', 'Ints', 'Bytes', 'SIMD',
-           'WIDTH', 'CPU', 'FEATURES', 'argument_types', 'instruction_set', 'source_hash', 'cache_folder', 'Kernel',
-           'kernel', 'helper', 'inline', 'named', 'rows']
+           'WIDTH', 'CPU', 'FEATURES', 'argument_types', 'instruction_set', 'features_of', 'source_hash',
+           'cache_folder', 'Kernel', 'kernel', 'helper', 'inline', 'named', 'rows']
 
 # %% ../../nbs/01_kernels/00_compiler.ipynb #3ef079b1
 import functools
@@ -57,11 +57,35 @@ def instruction_set(triple: str, features: str) -> tuple[str, int]:
     known = [("+avx512f", "AVX-512", 32), ("+avx2", "AVX2", 16), ("+avx", "AVX", 16)]
     return next(((name, width) for flag, name, width in known if flag in features.split(",")), ("generic", 8))
 
+# %% ../../nbs/01_kernels/00_compiler.ipynb #87199f8a
+_DOT = """define i32 @{0}(<16 x i8> %a, <16 x i8> %b) {{
+  %x = {0} <16 x i8> %a to <16 x i32>
+  %y = sext <16 x i8> %b to <16 x i32>
+  %products = mul <16 x i32> %x, %y
+  %sum = call i32 @llvm.vector.reduce.add.v16i32(<16 x i32> %products)
+  ret i32 %sum
+}}
+"""
+
+
+def features_of(triple: str, cpu: str, listed: str) -> set[str]:
+    "The instruction sets that LLVM may use on a CPU."
+    features = {flag[1:] for flag in listed.split(",") if flag.startswith("+")}
+    if instruction_set(triple, listed)[0] != "NEON":
+        return features
+    source = (
+        _DOT.format("sext") + _DOT.format("zext") + "declare i32 @llvm.vector.reduce.add.v16i32(<16 x i32>)"
+    )
+    machine = llvmlite.binding.Target.from_triple(triple).create_target_machine(cpu, listed)
+    used = re.findall(r"\w+", machine.emit_assembly(llvmlite.binding.parse_assembly(source)))
+    return features | {
+        feature for feature, mnemonic in [("dotprod", "sdot"), ("i8mm", "usdot")] if mnemonic in used
+    }
+
 
 _TARGET = registry.cpu_target.target_context.codegen().magic_tuple()
 SIMD, WIDTH = instruction_set(llvmlite.binding.get_process_triple(), _TARGET[2])
-CPU = _TARGET[1]
-FEATURES = {flag[1:] for flag in _TARGET[2].split(",") if flag.startswith("+")}
+CPU, FEATURES = _TARGET[1], features_of(*_TARGET)
 
 # %% ../../nbs/01_kernels/00_compiler.ipynb #d1d9485e
 _NOT_CODE = re.compile(r'^ *(#.*)?\n|(?<=:\n) +"[^"\n]*"\n|\A""".*"""\n', re.MULTILINE)

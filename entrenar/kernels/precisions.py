@@ -71,7 +71,9 @@ def products_in_words(name: str, device: str) -> str:
     if cpu.forward == cpu.backward == "float32":
         return ""
     here = [micro_kernel_for("float32" if tuning.blas else x).operands for x in (cpu.forward, cpu.backward)]
-    used = dict.fromkeys(here if device == "cpu" else [cuda.forward, cuda.backward])
-    if list(used) == ["float32"]:
+    used = here if device == "cpu" else [cuda.forward, cuda.backward]
+    if used == ["float32"] * 2:
         return "there is nothing faster here, so products stay in float32"
-    return "products in " + re.sub(r"int(\d+)", r"\1-bit integers", " and ".join(used))
+    forward, backward = (re.sub(r"int(\d+)", r"\1-bit integers", format) for format in used)
+    excuse = "8 bits gain nothing here, so " * (cpu.forward == "int8" != used[0])
+    return f"{excuse}products in {forward}" + f" forward, and in {backward} backward" * (forward != backward)

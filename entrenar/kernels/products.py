@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MICRO_KERNELS', 'tuning', 'Plus', 'SMALL', 'MicroKernel', 'can_run', 'micro_kernel_for', 'Tuning', 'cut_output',
-           'Plan', 'plan', 'use_blas', 'sizes_of', 'matmul']
+           'Plan', 'plan', 'use_blas', 'has_apples_blas', 'sizes_of', 'matmul']
 
 # %% ../../nbs/01_kernels/09_products.ipynb #46f193e4
 import functools
@@ -55,7 +55,7 @@ MICRO_KERNELS = [
     MicroKernel("int8", byte_products.pieces, Instruction("avxvnni", "x86.avx512.vpdpbusd.256", 8, bits=8, unsigned=True)),
     MicroKernel("int8", short_sums.pieces, Instruction("avx512bw", "x86.avx512.pmaddubs.w.512", 16, False, 8, sum_bits=16)),
     MicroKernel("int8", short_sums.pieces, Instruction("avx2", "x86.avx2.pmadd.ub.sw", 8, False, 8, sum_bits=16)),
-    MicroKernel("int8", smmla.pieces, Instruction("i8mm", "aarch64.neon.smmla.v4i32.v16i8", 4, bits=8), cpus="neoverse"),
+    MicroKernel("int8", smmla.pieces, Instruction("i8mm", "aarch64.neon.smmla.v4i32.v16i8", 4, bits=8)),
     MicroKernel("int8", byte_products.pieces, Instruction("dotprod", "aarch64.neon.sdot.v4i32.v16i8", 4, bits=8)),
     MicroKernel("int16", winograd.pieces, _VNNI, cpus="znver"),
     MicroKernel("int16", integers.pieces, _VNNI),
@@ -209,6 +209,11 @@ def plan(m: int, k: int, n: int, transposed: bool, operands: str) -> Plan:
 def use_blas(enabled: bool = True) -> None:
     "Send matrix products to NumPy's BLAS library, or back to entrenar's own kernel."
     tuning.blas = enabled
+
+
+def has_apples_blas() -> bool:
+    "Whether NumPy's BLAS is Accelerate."
+    return np.show_config("dicts").get("Build Dependencies", {}).get("blas", {}).get("name") == "accelerate"
 
 
 def _with_blas(a: Array, b: Stored, transposed: bool, out: Array, scale: float, add: bool) -> None:

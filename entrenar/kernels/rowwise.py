@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ACTIVATIONS', 'norm', 'norm_backward', 'rotate', 'activate', 'activate_backward', 'peak_of', 'exponentiate',
-           'rescale', 'softmax', 'cross_entropy', 'thin', 'dropout', 'erf']
+           'rescale', 'softmax', 'cross_entropy', 'probabilities', 'thin', 'dropout', 'erf']
 
 # %% ../../nbs/01_kernels/10_rowwise.ipynb #4b14dc1d
 import math
@@ -26,6 +26,7 @@ from entrenar.kernels.compiler import (
     kernel,
     rows,
 )
+from .replay import record_call
 from .threads import Scratch, parallel
 from .vectors import Vector, exp, largest, load, maximum, splat, sqrt, store, total
 
@@ -201,6 +202,34 @@ def cross_entropy(logits: Array, labels: Array) -> Array:
     losses = softmax(logits) - chosen
     logits[at] -= 1
     return losses
+
+# %% ../../nbs/01_kernels/10_rowwise.ipynb #d91a6f34
+@helper
+def _probabilities(x: Floats, out: OutFloats) -> None:
+    for i in range(0, len(x), WIDTH):
+        store(out, i, load(x, i))
+    rescale(out, 1 / exponentiate(out, peak_of(out, -np.inf)))
+
+
+@kernel
+def _probabilities_here(x: Floats, width: int, out: OutFloats) -> None:
+    for at in range(0, len(x), width):
+        _probabilities(x[at : at + width], out[at : at + width])
+
+
+@parallel
+def _probabilities_shared(t: int, _: Scratch, x: Rows, out: OutRows) -> None:
+    _probabilities(x[t], out[t])
+
+
+def probabilities(x: Array) -> Array:
+    "The softmax over the last axis of a float32 array that is not empty."
+    out, width = np.empty(x.shape, np.float32), x.shape[-1]
+    if x.size <= 1 << 15:
+        record_call(_probabilities_here, x.ravel(), width, out.ravel())
+    else:
+        _probabilities_shared(x.size // width, rows(x), rows(out), grain=1 + 4096 // width)
+    return out
 
 # %% ../../nbs/01_kernels/10_rowwise.ipynb #830d27bc
 @helper

@@ -100,7 +100,8 @@ def _cross_validate(job: Job, log: RunLog, watch: Unchanged) -> dict[str, Any]:
 
 # %% ../../nbs/19_run/15_fitting.ipynb #df6e3a89
 def _tuning_for(m: Manifest, trainer: Trainer) -> Tuning:
-    if not m.training.benchmark:
+    free = not (m.training.deterministic or kernels.tuning.blas) and trainer.model.device == "cpu"
+    if not (m.training.benchmark or (free and unit_of(trainer) == "tokens" and kernels.has_apples_blas())):
         return replace(kernels.tuning)
     tokens = trainer.loader.token_budget if unit_of(trainer) == "tokens" else trainer.loader.batch_size
     return fastest(trainer.model, tokens, m.training.deterministic, trainer.mixed_precision)

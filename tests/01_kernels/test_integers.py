@@ -1,4 +1,4 @@
-"""Products in 16 bits, and `dtype: auto`."""
+"""The table of micro-kernels, products in 16 bits, and `dtype: auto`."""
 
 import llvmlite.binding
 import numpy as np
@@ -13,9 +13,9 @@ from support import tiny_model
 
 pytestmark = pytest.mark.usefixtures("several_threads")
 sizes = strategies.integers(30, 70) | strategies.sampled_from([193, 769, 1601])
-ERRORS = {"float32": 1e-6, "int16": 1e-3}
+ERRORS = {"float32": 1e-6, "int16": 1e-3, "int8": 0.025}
 TRIPLES = {"x86": "x86_64-unknown-linux-gnu", "aarch64": "aarch64-unknown-linux-gnu"}
-MNEMONICS = ["pmaddwd", "vpdpwssd"]
+MNEMONICS = ["pmaddwd", "vpdpwssd", "pmaddubsw", "vpdpbusd", "sdot", "smmla"]
 ROWS = products.MICRO_KERNELS
 BEST = products.micro_kernel_for("int16")
 
@@ -80,8 +80,8 @@ def test_an_outlier_does_not_drown_its_row_in_16_bits():
 
 
 @pytest.mark.parametrize("row", list(filter(products.can_run, ROWS)), ids=name_of)
-def test_every_micro_kernel_that_this_cpu_can_run_equals_the_reference(row, monkeypatch):
-    monkeypatch.setattr(products, "micro_kernel_for", lambda _: row)
+def test_every_micro_kernel_that_this_cpu_can_run_equals_the_reference(row, micro_kernel):
+    micro_kernel(row)
     a, b = normal(33, 1001), normal(1001, 70)
     finer = max([0, *(error for error in ERRORS.values() if error < ERRORS[row.operands])])
     for ours in kernels.matmul(a, b), kernels.matmul(a, b.T.copy(), True):
@@ -91,7 +91,7 @@ def test_every_micro_kernel_that_this_cpu_can_run_equals_the_reference(row, monk
 @pytest.mark.skipif(BEST.operands != "int16", reason="This CPU has no integer products.")
 @pytest.mark.parametrize("k", [32, 33, 37, 61, 767, 1601])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_winograds_identity_changes_no_bit_even_where_sums_wrap(k, transposed, monkeypatch):
+def test_winograds_identity_changes_no_bit_even_where_sums_wrap(k, transposed, micro_kernel):
     a, b = normal(45, k), normal(k, 70)
     a[0], b[:, 0], a[1], b[:, 1] = 3, 5, -3, 0  # the largest sums
     for place in range(k)[:20]:  # the largest values, in both orders and with both signs
@@ -103,7 +103,7 @@ def test_winograds_identity_changes_no_bit_even_where_sums_wrap(k, transposed, m
         )
     results = []
     for row in BEST._replace(pieces=integers.pieces), BEST._replace(pieces=winograd.pieces):
-        monkeypatch.setattr(products, "micro_kernel_for", lambda _, row=row: row)
+        micro_kernel(row)
         results.append(kernels.matmul(a, b.T.copy() if transposed else b, transposed, operands="int16"))
     np.testing.assert_array_equal(*results)
     assert (
@@ -113,11 +113,12 @@ def test_winograds_identity_changes_no_bit_even_where_sums_wrap(k, transposed, m
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_what_is_not_finite_spoils_its_own_row(value):
+@pytest.mark.parametrize("operands", ["int16", "int8"])
+def test_what_is_not_finite_spoils_its_own_row(value, operands):
     a = normal(90, 100)
     a[5, 77] = value
     assert np.flatnonzero(
-        ~np.isfinite(kernels.matmul(a, normal(100, 50), operands="int16")).all(1)
+        ~np.isfinite(kernels.matmul(a, normal(100, 50), operands=operands)).all(1)
     ).tolist() == [5]
 
 
@@ -151,12 +152,18 @@ def test_auto_follows_float32(job, lora, capsys):
     np.testing.assert_allclose(quick.grad_norm.dropna(), exact.grad_norm.dropna(), rtol=0.05)
 
 
-@pytest.mark.parametrize("features, words", [({"sse2"}, "in 16-bit integers"), (set(), "stay in float32")])
-def test_auto_says_what_it_uses(features, words, monkeypatch, request):
+@pytest.mark.parametrize(
+    "features, auto, int8",
+    [
+        ({"avx2", "sse2"}, "16-bit integers forward, and in 8-bit integers backward", "products in 8-bit integers"),
+        ({"dotprod"}, "float32 forward, and in 8-bit integers backward", "products in 8-bit integers"),
+        ({"sse2"}, "products in 16-bit integers", "8 bits gain nothing here, so products in 16-bit integers"),
+        (set(), "stay in float32", "stay in float32"),
+    ],
+)
+def test_a_run_says_what_it_uses(features, auto, int8, monkeypatch, fresh_plans):
     monkeypatch.setattr(products, "FEATURES", features)
-    products.micro_kernel_for.cache_clear()
-    request.addfinalizer(products.micro_kernel_for.cache_clear)
-    assert words in kernels.products_in_words("auto", "cpu")
+    assert auto in kernels.products_in_words("auto", "cpu") and int8 in kernels.products_in_words("int8", "cpu")
     if not features:
         a, b = normal(90, 80), normal(80, 60)
-        assert np.array_equal(kernels.matmul(a, b, operands="int16"), kernels.matmul(a, b))
+        assert np.array_equal(kernels.matmul(a, b, operands="int8"), kernels.matmul(a, b))

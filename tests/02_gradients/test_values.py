@@ -155,7 +155,7 @@ def saved_state(*shapes):
             for p in (-0.1, 1.1)
         ],
         (lambda: F.mse_loss(leaf(2), leaf(2), reduction="average"), ValueError, "reduction"),
-        (lambda: mixed_precision("int8"), ValueError, "Choose from"),
+        (lambda: mixed_precision("int4"), ValueError, "Choose from"),
         (lambda: en.gradcheck(Tensor.exp, Tensor([1.0])), ValueError, "at least one"),
         (lambda: en.gradcheck(lambda x: x.detach() * x, leaf(1)), RuntimeError, "finite differences"),
     ],

@@ -69,7 +69,7 @@ def test_dry_run_shows_the_job_and_writes_nothing(job, cli):
         ("train train.yaml --set model.freeze=none", "no parameter matches"),
         ("train train.yaml --set data.max_length=401", "at most 400"),
         ("train train.yaml --set training.validation.metrics=r2", "does not suit causal_lm"),
-        ("train train.yaml --set training.mixed_precision.dtype=int8", "mixed_precision.dtype"),
+        ("train train.yaml --set training.mixed_precision.dtype=int4", "mixed_precision.dtype"),
         ("train train.yaml --set output.dir=val.jsonl", "Cannot write"),
         ("eval . --data val.jsonl", "has no config.json"),
         ("monitor .", "is not a run"),
