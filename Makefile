@@ -6,7 +6,7 @@ PEERS := .venv-peers/bin
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test mutants fuzz test-peers test-hosts test-arm test-gpu bench bench-gpu golden lab text sync notebooks guides lint gates check-export site readme
+.PHONY: help demo test mutants fuzz test-peers test-hosts test-arm test-gpu bench headline bench-gpu golden lab text sync notebooks guides lint gates check-export site readme
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
@@ -43,11 +43,14 @@ test-gpu: .venv/.with-dev .venv/.with-cuda ## Run the CUDA tests on this machine
 bench-gpu: .venv/.with-cuda .venv-peers/.with-peers ## Time a LoRA step on this machine's GPU beside PyTorch + PEFT, against settings.ini
 	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/gpu.py $(PEERS)/python
 
-bench guides golden: export CUDA_VISIBLE_DEVICES =
+bench headline guides golden: export CUDA_VISIBLE_DEVICES =
 BENCHMARKS = speed.py quant.py merge.py budgets.py distributed.py $(if $(BANKING77),'classify.py $(BANKING77)') $(if $(GSM8K),'distill.py $(GSM8K)')
 bench: .venv-peers/.with-bench .tools/llama ## Time us beside the peers, and fail at the end if a target in settings.ini was missed
 	@for each in $(BENCHMARKS); do GSM8K='$(abspath $(GSM8K))' BANKING77='$(abspath $(BANKING77))' $(PEERS)/python benchmarks/$$each || missed="$$missed $$each"; done; \
 	test -z "$$missed" || { echo "Missed a target, or failed:$$missed"; exit 1; }
+
+headline: .venv-peers/.with-peers ## The first part of the benchmark alone: `auto` and `int8` against their floors, in five minutes
+	$(PEERS)/python benchmarks/speed.py headline
 
 golden: .venv/.with-dev ## Record the tests' reference run as the golden one, after a change that is meant
 	RECORD_GOLDEN=1 $(BIN)/pytest -q tests/15_efficiency/test_budgets.py -k reference_run

@@ -109,6 +109,7 @@ def both_ways(function, *shapes):
     found = in_turns(calls)
     return {
         "contenders": found,
+        "speed": found["torch forward"]["seconds"] / found["entrenar forward"]["seconds"],
         "backward": found["entrenar backward"]["seconds"] / found["entrenar forward"]["seconds"],
     }
 

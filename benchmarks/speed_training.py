@@ -10,6 +10,10 @@ import numpy as np
 from contest import MODEL, contenders, interleave, measure, prepare
 from targets import HERE
 
+import entrenar as en
+from entrenar.kernels import compiler
+from entrenar.kernels import threads as pool
+
 # Prompt and answer lengths, in this model's chat template, of the first rows of GSM8K (Cobbe et al., 2021).
 GSM8K = [
     (69, 62), (64, 67), (91, 104), (86, 131), (57, 78), (95, 169), (92, 91), (137, 118),
@@ -18,7 +22,8 @@ GSM8K = [
     (111, 67), (124, 152), (83, 96), (117, 227), (80, 71), (85, 210), (89, 143), (94, 146),
 ]  # fmt: skip
 DENSE, AUTO = (0, 256), "training.mixed_precision.dtype=auto"
-LOSS_GAPS = {"float32": 0.001, "auto": 0.005}
+ARITHMETICS = {"float32": [], "auto": [AUTO], "int8": ["training.mixed_precision.dtype=int8"]}
+LOSS_GAPS = {"float32": 0.001, "auto": 0.005, "int8": 0.03}  # int8 promises no step's loss, but a broken kernel would show
 
 
 def has_bfloat16():
@@ -28,10 +33,16 @@ def has_bfloat16():
     return any(on for name, on in get_host_cpu_features().items() if "bf16" in name)
 
 
-def entries(folder, model, batch_size, lengths, ways, settings=()):
-    """Our two arithmetics, and the peer's `ways`: `padded` or `rows`, and either with ` bfloat16`."""
+def abilities():
+    """What this CPU has, of the instructions that settings.ini has floors for."""
+    vnni = compiler.FEATURES & {"avx512vnni", "avxvnni"}
+    return ["vnni", *["bfloat16"] * has_bfloat16()] if vnni else ["avx2"] * ("avx2" in compiler.FEATURES)
+
+
+def entries(folder, model, batch_size, lengths, ways, settings=(), arithmetics=ARITHMETICS):
+    """Our arithmetics, and the peer's `ways`: `padded` or `rows`, and either with ` bfloat16`."""
     peers, found = contenders(folder, prepare(folder, model), batch_size, lengths), {}
-    for name, more in {"float32": [], "auto": [AUTO]}.items():
+    for name, more in arithmetics.items():
         ours = [sys.executable, HERE / "turns.py", folder / "train.yaml", f"output.dir={folder / name}"]
         found[name] = [*ours, *more, *settings], folder / name, {}
     for name in ways:
@@ -44,7 +55,7 @@ def entries(folder, model, batch_size, lengths, ways, settings=()):
 
 def compared(runs, batch_size, lengths):
     """Each run's speed, and ours over that of the peer's best way in float32: the faster way's time, the leaner way's memory."""
-    tokens = np.sum(lengths, 1).reshape(-1, batch_size).sum(1)[-len(runs["float32"]["seconds"]) :]
+    tokens = np.sum(lengths, 1).reshape(-1, batch_size).sum(1)[-len(runs["auto"]["seconds"]) :]
     speeds = {name: tokens / run["seconds"] for name, run in runs.items()}
     peers = [name for name in runs if name in ("padded", "rows")]
     found = {
@@ -57,16 +68,17 @@ def compared(runs, batch_size, lengths):
         | {"loss_gap": abs(np.divide(run["losses"], runs[peers[0]]["losses"]) - 1).max()}
         for name, run in runs.items()
     }
-    result = {"contenders": found, "steps": len(tokens)}
-    for name, prefix in ("float32", ""), ("auto", "auto_"):
+    result = {"contenders": found, "steps": len(tokens), "with": abilities()}
+    for name in filter(runs.__contains__, ARITHMETICS):
+        prefix = "" if name == "float32" else f"{name}_"
         if found[name]["loss_gap"] > LOSS_GAPS[name]:
             sys.exit(f"In {name}, the losses differ from the peer's by {found[name]['loss_gap']:.2%}.")
         ratios = min((speeds[name] / speeds[peer] for peer in peers), key=median)
         result |= {f"{prefix}speed": median(ratios), f"{prefix}speed_range": [min(ratios), max(ratios)]}
         for key, figure in ("memory", "memory"), ("overhead", "outside"):
             result[prefix + key] = found[name][figure] / min(found[peer][figure] for peer in peers)
-    if autocast := [speeds["auto"] / speeds[name] for name in runs if "bfloat16" in name]:
-        result["auto_over_bfloat16"] = min(map(median, autocast))
+        if autocast := [speeds[name] / speeds[peer] for peer in runs if "bfloat16" in peer]:
+            result[f"{prefix}over_bfloat16"] = min(map(median, autocast))
     return result
 
 
@@ -112,6 +124,49 @@ def chat(folder):
     """8 rows with GSM8K's lengths. The warm-up has the longest row, so that no later step needs fresh pages."""
     lengths = GSM8K[8:16] + GSM8K
     return compared(interleave(entries(folder, MODEL, 8, lengths, WAYS), 1), 8, lengths)
+
+
+def headline(folder):
+    """The floors of `auto` and `int8` alone, in fewer steps. The padded peer is left out of chat, where it is the slower and the larger."""
+    quick, results = {name: ARITHMETICS[name] for name in ("auto", "int8")}, {}
+    works = {"dense": (4, [DENSE] * 16, [*WAYS, "padded bfloat16"]), "chat": (8, GSM8K[8:16] + GSM8K[:24], WAYS[1:])}
+    for work, (rows, lengths, ways) in works.items():
+        (place := folder / work).mkdir()
+        runs = interleave(entries(place, MODEL, rows, lengths, ways, arithmetics=quick), 1)
+        results[f"quick_{work}"] = compared(runs, rows, lengths)
+    return {"sections": results}
+
+
+def quick_qlora(folder):
+    """QLoRA's speed over LoRA's where products are quickest, and decoding shows most. 2 rows of 256 tokens."""
+    ways = {(name, base): [*ARITHMETICS[name], f"lora.quantize_base={base}"] for name in ("auto", "int8") for base in ("false", "true")}
+    runs = interleave(entries(folder, MODEL, 2, [DENSE] * 2 * 8, [], arithmetics={" ".join(way): ways[way] for way in ways}), 1)
+    return {
+        f"{name}_speed": median(np.divide(runs[f"{name} false"]["seconds"], runs[f"{name} true"]["seconds"]))
+        for name in ("auto", "int8")
+    }
+
+
+def serial(folder):
+    """The share of a dense step that one thread does alone: all but the launches that have several pieces."""
+    shared, shares, run = [], [], pool._Pool.run
+
+    def timed(self, launch, items, grain, arguments):
+        started = time.perf_counter()
+        run(self, launch, items, grain, arguments)
+        if items > grain:
+            shared.append(time.perf_counter() - started)
+
+    class Share(en.training.Callback):
+        def on_step(self, trainer, record):
+            shares.append(1 - sum(shared) / record["seconds"])
+            shared.clear()
+
+    pool._Pool.run = timed
+    contenders(folder, prepare(folder), 4, [DENSE] * 4 * 4)
+    for settings in ARITHMETICS.values():
+        en.train(folder / "train.yaml", settings, callbacks=[Share()], force=True)
+    return {f"{name}_share": median(steps[1:]) for name, steps in zip(ARITHMETICS, np.reshape(shares, (3, 4)))}
 
 
 def full(folder):

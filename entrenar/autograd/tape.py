@@ -91,7 +91,7 @@ SavedTensor = Callable[[], Array]
 
 
 def mixed_precision(dtype: str) -> AbstractContextManager[None]:
-    "In this block, save activations and their gradients as `bfloat16` or `float16`. `auto` also takes faster arithmetic."
+    "In this block, save activations and their gradients as `bfloat16` or `float16`. `auto` and `int8` also take faster arithmetic."
     if dtype not in PRECISIONS:
         raise ValueError(f"Activations cannot be saved as {dtype!r}. Choose from: {', '.join(PRECISIONS)}.")
     return setting(precision, PRECISIONS[dtype])

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ROUNDER', 'LENGTH', 'LEFT_PEAK', 'RIGHT_PEAK', 'EXTRA', 'Instruction', 'joined', 'emit_step', 'dot_with', 'span_of',
-           'round_row', 'fill', 'scaled', 'finish', 'Pieces', 'step_with', 'pieces']
+           'round_row', 'fill', 'scaled', 'finish', 'Pieces', 'step_with', 'pieces', 'small_product']
 
 # %% ../../nbs/01_kernels/07_integers.ipynb #a63488d6
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from llvmlite import ir
 
 from entrenar.kernels.compiler import (
     WIDTH,
+    Array,
     Bytes,
     Floats,
     Ints,
@@ -29,8 +30,8 @@ from entrenar.kernels.compiler import (
     inline,
     named,
 )
-from .stored import decode
-from .threads import Scratch, carve, parallel
+from .stored import bytes_of, decode
+from .threads import SCRATCH, Scratch, carve, parallel
 from .tiles import STRIP, Tile, each_row, lanes, tiled
 from entrenar.kernels.vectors import (
     FLOATS,
@@ -245,3 +246,23 @@ def step_with(instruction: Instruction) -> Kernel:
 def pieces(instruction: Instruction) -> Pieces:
     "The pieces of a product in 16-bit integers."
     return Pieces(_round_left, fill, tiled(instruction.name, step_with(instruction), finish, extra=EXTRA))
+
+# %% ../../nbs/01_kernels/07_integers.ipynb #6b1b6a0f
+def small_product(pieces: Pieces, x: Array, w: Array) -> Array:
+    "`x @ w.T` for a few short rows, as one block. It compiles at each call."
+    fill, multiply, depth, span = pieces.fill, pieces.multiply, x.shape[1], pieces.span_of(x.shape[1])
+
+    def block(_: int, scratch: Scratch, words: View, data: Bytes, code: Ints, out: OutRows) -> None:
+        panel = carve(scratch, SCRATCH // 2, span, -(-out.shape[1] // WIDTH) * WIDTH)[:, : out.shape[1]]
+        fill(scratch, data, code, True, 0, depth, 0, panel)
+        multiply(words, panel, out, 1.0, False)
+
+    block.__module__, words, out = (
+        "__main__",
+        np.empty((len(x), span), np.float32),
+        np.empty((len(x), len(w)), np.float32),
+    )
+    if pieces.round_left:
+        pieces.round_left(len(x), x, depth, span, words)
+    parallel(block)(1, words if pieces.round_left else x, *bytes_of(w), out)
+    return out

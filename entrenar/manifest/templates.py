@@ -21,7 +21,7 @@ _TUNING = """scheduler: {name: cosine, warmup: {ratio: 0.05}}
 training:
   epochs: 2                 # or max_steps, or a duration such as 45m
   gradient: {clip_norm: 1.0}
-  # mixed_precision: {dtype: auto}  # faster and leaner, with losses within 0.5%
+  mixed_precision: {dtype: int8}  # the fastest, with held-out loss within 1%; auto keeps each step's within 0.5%
   checkpoint: {save_every: 100, keep_last: 1, save_best: true}
 """
 _TABLE = """optimizer: {name: adamw, lr: 3e-3}
