@@ -11,7 +11,19 @@ from targets import HERE, run_parts
 from entrenar.kernels.compiler import SIMD
 
 PARTS = {
-    "speed_training": ["headline", "compile", "dense", "chat", "quick_qlora", "serial", "full", "larger", "threads", "more_data", "long_row"],
+    "speed_training": [
+        "headline",
+        "compile",
+        "dense",
+        "chat",
+        "quick_qlora",
+        "serial",
+        "full",
+        "larger",
+        "threads",
+        "more_data",
+        "long_row",
+    ],
     "speed_small": ["mlp", "adamw", "softmax", "matmul"],
     "speed_tokens": ["tokenize"],
     "speed_generation": ["generation"],

@@ -1,4 +1,7 @@
-"""Do `auto` and `int8` keep their promises? Each beside float32 from the same seed, on GSM8K (Cobbe et al., 2021) and Banking77 (Casanueva et al., 2020)."""
+"""Do `auto` and `int8` keep their promises? Each beside float32, from the same seed.
+
+The data are GSM8K (Cobbe et al., 2021) and Banking77 (Casanueva et al., 2020).
+"""
 
 import os
 import sys
@@ -8,7 +11,10 @@ from statistics import fmean
 import entrenar as en
 
 HELD_OUT, SEEDS = 40, (0, 1, 2)
-DATA = {"GSM8K": "a JSONL file of rows with `question` and `answer`", "BANKING77": "a folder with train.csv and test.csv"}
+DATA = {
+    "GSM8K": "a JSONL file of rows with `question` and `answer`",
+    "BANKING77": "a folder with train.csv and test.csv",
+}
 
 
 def _data(name):
@@ -58,7 +64,9 @@ def quality(folder):
     """`int8` promises the held-out loss, which is always computed in float32."""
     losses = {
         name: {
-            dtype: [_train(folder, manifest, dtype, f"seed={seed}").validations[-1]["val_loss"] for seed in SEEDS]
+            dtype: [
+                _train(folder, manifest, dtype, f"seed={seed}").validations[-1]["val_loss"] for seed in SEEDS
+            ]
             for dtype in ("int8", "float32")
         }
         for name, manifest in {"Banking77": _banking77(), "GSM8K": _gsm8k(folder, 40)}.items()

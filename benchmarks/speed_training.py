@@ -23,7 +23,11 @@ GSM8K = [
 ]  # fmt: skip
 DENSE, AUTO = (0, 256), "training.mixed_precision.dtype=auto"
 ARITHMETICS = {"float32": [], "auto": [AUTO], "int8": ["training.mixed_precision.dtype=int8"]}
-LOSS_GAPS = {"float32": 0.001, "auto": 0.005, "int8": 0.03}  # int8 promises no step's loss, but a broken kernel would show
+LOSS_GAPS = {
+    "float32": 0.001,
+    "auto": 0.005,
+    "int8": 0.03,
+}  # int8 promises no step's loss, but a broken kernel would show
 
 
 def has_bfloat16():
@@ -129,7 +133,10 @@ def chat(folder):
 def headline(folder):
     """The floors of `auto` and `int8` alone, in fewer steps. The padded peer is left out of chat, where it is the slower and the larger."""
     quick, results = {name: ARITHMETICS[name] for name in ("auto", "int8")}, {}
-    works = {"dense": (4, [DENSE] * 16, [*WAYS, "padded bfloat16"]), "chat": (8, GSM8K[8:16] + GSM8K[:24], WAYS[1:])}
+    works = {
+        "dense": (4, [DENSE] * 16, [*WAYS, "padded bfloat16"]),
+        "chat": (8, GSM8K[8:16] + GSM8K[:24], WAYS[1:]),
+    }
     for work, (rows, lengths, ways) in works.items():
         (place := folder / work).mkdir()
         runs = interleave(entries(place, MODEL, rows, lengths, ways, arithmetics=quick), 1)
@@ -139,8 +146,17 @@ def headline(folder):
 
 def quick_qlora(folder):
     """QLoRA's speed over LoRA's where products are quickest, and decoding shows most. 2 rows of 256 tokens."""
-    ways = {(name, base): [*ARITHMETICS[name], f"lora.quantize_base={base}"] for name in ("auto", "int8") for base in ("false", "true")}
-    runs = interleave(entries(folder, MODEL, 2, [DENSE] * 2 * 8, [], arithmetics={" ".join(way): ways[way] for way in ways}), 1)
+    ways = {
+        (name, base): [*ARITHMETICS[name], f"lora.quantize_base={base}"]
+        for name in ("auto", "int8")
+        for base in ("false", "true")
+    }
+    runs = interleave(
+        entries(
+            folder, MODEL, 2, [DENSE] * 2 * 8, [], arithmetics={" ".join(way): ways[way] for way in ways}
+        ),
+        1,
+    )
     return {
         f"{name}_speed": median(np.divide(runs[f"{name} false"]["seconds"], runs[f"{name} true"]["seconds"]))
         for name in ("auto", "int8")
@@ -166,7 +182,9 @@ def serial(folder):
     contenders(folder, prepare(folder), 4, [DENSE] * 4 * 4)
     for settings in ARITHMETICS.values():
         en.train(folder / "train.yaml", settings, callbacks=[Share()], force=True)
-    return {f"{name}_share": median(steps[1:]) for name, steps in zip(ARITHMETICS, np.reshape(shares, (3, 4)))}
+    return {
+        f"{name}_share": median(steps[1:]) for name, steps in zip(ARITHMETICS, np.reshape(shares, (3, 4)))
+    }
 
 
 def full(folder):

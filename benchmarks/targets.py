@@ -16,14 +16,17 @@ CHILD = "import json, pathlib, sys, {0}; print(json.dumps({0}.{1}(pathlib.Path(s
 def missed(section, found):
     """Print how `found` stands against a section's targets, and say whether it misses any.
 
-    It is also held to the section's floors for each instruction set that it names under `with`, and may hold the results of other `sections`.
+    It is also held to the floors for each instruction set that it names under `with`.
+    Or it holds the results of other `sections`.
     """
     if "sections" in found:
         return any([missed(*each) for each in found["sections"].items()])  # noqa: C419  (all are printed)
     (settings := configparser.ConfigParser()).read(HERE.parent / "settings.ini")
     verdicts = []
     names = [section, *(f"{section.removeprefix('quick_')}.{ability}" for ability in found.get("with", []))]
-    for key, limit in (item for name in names for item in dict(settings).get(f"benchmark.{name}", {}).items()):
+    for key, limit in (
+        item for name in names for item in dict(settings).get(f"benchmark.{name}", {}).items()
+    ):
         name, _, side = key.partition("_at_")
         verdicts.append(found[name] >= float(limit) if side == "least" else found[name] <= float(limit))
         print(

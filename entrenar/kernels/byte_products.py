@@ -38,7 +38,6 @@ from entrenar.kernels.vectors import (
     load_padded,
     maximum,
     splat,
-    sqrt,
     store_padded,
     total,
     transpose,

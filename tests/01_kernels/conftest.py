@@ -17,7 +17,9 @@ def micro_kernel(monkeypatch, fresh_plans):
     usual = products.micro_kernel_for
 
     def use(row, only=None):
-        monkeypatch.setattr(products, "micro_kernel_for", lambda asked: row if only in (None, asked) else usual(asked))
+        monkeypatch.setattr(
+            products, "micro_kernel_for", lambda asked: row if only in (None, asked) else usual(asked)
+        )
         products._plan.cache_clear()
 
     return use

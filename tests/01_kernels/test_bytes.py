@@ -12,7 +12,9 @@ from support import tiny_model
 pytestmark = pytest.mark.usefixtures("several_threads")
 HADAMARD = np.array([[(-1) ** (i & j).bit_count() for j in range(64)] for i in range(64)]) * hadamard.SIGNS
 BYTES = [row for row in products.MICRO_KERNELS if row.operands == "int8"]
-VNNI = BYTES[0]._replace(instruction=BYTES[0].instruction._replace(feature=""))  # spelled out, so that any CPU runs it
+VNNI = BYTES[0]._replace(
+    instruction=BYTES[0].instruction._replace(feature="")
+)  # spelled out, so that any CPU runs it
 ROWS = [VNNI, *filter(products.can_run, BYTES)]
 each_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.instruction.name)
 
@@ -57,11 +59,17 @@ def test_no_sum_saturates_or_overflows(row, transposed, micro_kernel):
     """Rows that rotate into the largest integers, in runs of every length, meet themselves and their opposites."""
     micro_kernel(row)
     places = np.arange(768)
-    worst = [np.ones(768), *(places % 192 < run for run in range(1, 18)), *(places // 192 == q for q in range(4))]
+    worst = [
+        np.ones(768),
+        *(places % 192 < run for run in range(1, 18)),
+        *(places // 192 == q for q in range(4)),
+    ]
     a = (np.array(worst, np.float64).reshape(-1, 64) @ HADAMARD).reshape(-1, 768).astype(np.float32)
     a = np.concatenate([a, -a])
     expected = by_the_equation(a, a.T, row)
-    np.testing.assert_allclose(multiplied(a, a.T.copy(), transposed), expected, rtol=1e-5, atol=1e-5 * expected.max())
+    np.testing.assert_allclose(
+        multiplied(a, a.T.copy(), transposed), expected, rtol=1e-5, atol=1e-5 * expected.max()
+    )
 
 
 SIGNED = VNNI._replace(instruction=VNNI.instruction._replace(unsigned=False, intrinsic="sdot"))
@@ -92,19 +100,32 @@ def test_outliers_and_a_common_mean_cost_little(row, micro_kernel):
 @pytest.mark.parametrize("transposed", [False, True])
 def test_loras_products_are_their_equations(operands, error, m, k, n, rank, transposed):
     a, dy, sides = normal(m, k), normal(m, n), [normal(k, n), normal(k, rank), normal(rank, n)]
-    out, narrow = kernels.matmul_through(a, *(x.T.copy() if transposed else x for x in sides), 0.5, transposed, operands)
+    out, narrow = kernels.matmul_through(
+        a, *(x.T.copy() if transposed else x for x in sides), 0.5, transposed, operands
+    )
     exact = 0.5 * a @ sides[1]
     pairs = [(narrow, exact), (out, a @ sides[0] + exact @ sides[2])]
     assert all(np.linalg.norm(ours - theirs) < error * np.linalg.norm(theirs) for ours, theirs in pairs)
-    for ours, theirs in zip(kernels.factor_gradients(a, 2 * exact, dy, exact), [2 * exact.T @ a, dy.T @ exact]):
+    for ours, theirs in zip(
+        kernels.factor_gradients(a, 2 * exact, dy, exact), [2 * exact.T @ a, dy.T @ exact]
+    ):
         assert ours.shape == theirs.shape and np.linalg.norm(ours - theirs) < 1e-5 * np.linalg.norm(theirs)
 
 
 @pytest.fixture
 def train(job):
     en.export.save_model(tiny_model(hidden_size=64, intermediate_size=128), "base")
-    common = ["model.source=base", "training.epochs=3", "optimizer.lr=1e-3", "data.loader.batch_size=5", "lora.rank=32", "data.val=train.jsonl"]
-    return lambda name, *settings, **options: en.train(job, [*common, f"output.dir={name}", *settings], **options)
+    common = [
+        "model.source=base",
+        "training.epochs=3",
+        "optimizer.lr=1e-3",
+        "data.loader.batch_size=5",
+        "lora.rank=32",
+        "data.val=train.jsonl",
+    ]
+    return lambda name, *settings, **options: en.train(
+        job, [*common, f"output.dir={name}", *settings], **options
+    )
 
 
 ON_X86 = [6.768021, 7.141979, 6.316598, 6.777928, 6.40634, 6.115378]  # in float32
@@ -114,7 +135,9 @@ def test_a_short_training_gives_the_losses_that_it_gave_on_x86(train, micro_kern
     np.testing.assert_allclose(train("exact").history.loss.dropna(), ON_X86, rtol=1e-4)
     if products.micro_kernel_for("int8").pieces is short_sums.pieces or len(ROWS) == 1:
         micro_kernel(VNNI, only="int8")
-    np.testing.assert_allclose(train("quick", "training.mixed_precision.dtype=int8").history.loss.dropna(), ON_X86, rtol=5e-3)
+    np.testing.assert_allclose(
+        train("quick", "training.mixed_precision.dtype=int8").history.loss.dropna(), ON_X86, rtol=5e-3
+    )
 
 
 @pytest.mark.parametrize("lora", [[], ["lora.quantize_base=true"], ["lora.dropout=0.1"], ["lora=null"]])
@@ -128,7 +151,12 @@ def test_int8_ends_where_float32_does(train, lora, capsys):
 
 @pytest.mark.parametrize("dtype", ["auto", "int8"])
 def test_a_resumed_run_has_the_same_bits_on_other_threads(train, job, dtype):
-    settings = ["model.source=base", "lora.rank=32", "training.epochs=2", f"training.mixed_precision.dtype={dtype}"]
+    settings = [
+        "model.source=base",
+        "lora.rank=32",
+        "training.epochs=2",
+        f"training.mixed_precision.dtype={dtype}",
+    ]
     expected = unbroken(job, settings)
     stopped(job, settings, 2)
     en.set_num_threads(2)

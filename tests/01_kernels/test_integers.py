@@ -155,7 +155,11 @@ def test_auto_follows_float32(job, lora, capsys):
 @pytest.mark.parametrize(
     "features, auto, int8",
     [
-        ({"avx2", "sse2"}, "16-bit integers forward, and in 8-bit integers backward", "products in 8-bit integers"),
+        (
+            {"avx2", "sse2"},
+            "16-bit integers forward, and in 8-bit integers backward",
+            "products in 8-bit integers",
+        ),
         ({"dotprod"}, "float32 forward, and in 8-bit integers backward", "products in 8-bit integers"),
         ({"sse2"}, "products in 16-bit integers", "8 bits gain nothing here, so products in 16-bit integers"),
         (set(), "stay in float32", "stay in float32"),
@@ -163,7 +167,9 @@ def test_auto_follows_float32(job, lora, capsys):
 )
 def test_a_run_says_what_it_uses(features, auto, int8, monkeypatch, fresh_plans):
     monkeypatch.setattr(products, "FEATURES", features)
-    assert auto in kernels.products_in_words("auto", "cpu") and int8 in kernels.products_in_words("int8", "cpu")
+    assert auto in kernels.products_in_words("auto", "cpu") and int8 in kernels.products_in_words(
+        "int8", "cpu"
+    )
     if not features:
         a, b = normal(90, 80), normal(80, 60)
         assert np.array_equal(kernels.matmul(a, b, operands="int8"), kernels.matmul(a, b))

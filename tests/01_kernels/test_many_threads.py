@@ -17,7 +17,9 @@ def normal(*shape):
 @pytest.fixture
 def seeming(monkeypatch, several_threads):
     """Cut work as for so many threads, though three do it."""
-    return lambda count: monkeypatch.setattr(threads._pool, "threads", count) if kernels.softmax(normal(2, 2)).any() else None
+    return lambda count: (
+        monkeypatch.setattr(threads._pool, "threads", count) if kernels.softmax(normal(2, 2)).any() else None
+    )
 
 
 @pytest.mark.parametrize(
@@ -38,7 +40,9 @@ def test_attention_in_parts_has_the_same_bits(options, seeming):
     for count in 1, 13, 64:
         seeming(count)
         out, log_sums = kernels.attention(q, k, v, offsets, 20, options)
-        results.append([out, *kernels.attention_backward(d_out, q, k, v, out, log_sums, offsets, 20, options)])
+        results.append(
+            [out, *kernels.attention_backward(d_out, q, k, v, out, log_sums, offsets, 20, options)]
+        )
     for whole, *others in zip(*results):
         assert np.isfinite(whole).all() and whole.any() and all(np.array_equal(whole, x) for x in others)
 
@@ -46,7 +50,12 @@ def test_attention_in_parts_has_the_same_bits(options, seeming):
 @pytest.mark.parametrize("dtype", ["float32", "int8"])
 def test_every_kernel_of_a_step_has_work_for_most_threads(dtype, seeming, monkeypatch):
     """One layer of SmolLM2-135M's shape, the smallest that people tune, on a micro-batch of the usual size."""
-    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+    sizes = {
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+    }
     model = en.lora.apply(en.models.Llama(sizes | {"vocab_size": 1536, "num_hidden_layers": 1}), 16)
     ids, run, gradients, pieces = np.arange(512), threads._Pool.run, [], []
 
@@ -59,7 +68,9 @@ def test_every_kernel_of_a_step_has_work_for_most_threads(dtype, seeming, monkey
         with en.mixed_precision(dtype), monkeypatch.context() as patch:
             patch.setattr(threads._Pool, "run", counted)
             hidden = model.backbone(ids, Layout.of([256, 256]))
-            en.autograd.fused.linear_loss(hidden, model.lm_head.weight, en.autograd.fused.CrossEntropyScore(ids)).backward()
+            en.autograd.fused.linear_loss(
+                hidden, model.lm_head.weight, en.autograd.fused.CrossEntropyScore(ids)
+            ).backward()
         assert len(pieces) > 40 and not [each for each in pieces if each[0] < min(count * 3 / 4, 24)]
         gradients.append(np.concatenate([p.grad.data.ravel() for p in model.parameters() if p.requires_grad]))
     assert gradients[0].any() and all(np.array_equal(gradients[0], x) for x in gradients)

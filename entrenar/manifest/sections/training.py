@@ -41,12 +41,12 @@ class Gradient(Section):
 
 
 class MixedPrecision(Switch):
-    "Spend less memory, and with `auto` or `int8` less time, at a small cost in exactness. Weights stay float32. float16 needs a loss scale."
+    "Spend less memory, and with `auto` or `int8` less time, at some cost in exactness. Weights stay float32. float16 needs a loss scale."
 
     dtype: Annotated[
         Literal["auto", "int8", "bfloat16", "float16"], aliases(bf16="bfloat16", fp16="float16")
     ] = "bfloat16"
-    "`auto` is the fastest arithmetic here that keeps each step's loss, and `int8` the fastest that keeps the tuned model's quality. The others only save memory."
+    "The fastest arithmetic here that keeps each step's loss is `auto`, or that keeps held-out loss, `int8`. The rest only save memory."
     loss_scale: Annotated[Literal["dynamic", "static"] | Positive, Name] | None = None
     "`static` is 65536. By default, `dynamic` for float16 and otherwise 1."
 
