@@ -32,7 +32,7 @@ test-peers: .venv-peers/.with-peers .tools/llama .tools/ollama ## Compare with P
 test-hosts: .venv/.with-dev ## Train across two hosts made of network namespaces. It needs Linux and root
 	$(BIN)/python tools/two_hosts.py
 
-test-arm: .venv/.with-dev ## Run the kernels' tests and a short training on two emulated Arm CPUs. It needs Debian or Ubuntu, and qemu-user
+test-arm: .venv/.with-dev ## Run the kernels' tests and a short training on an emulated Arm CPU. It needs Debian or Ubuntu, and qemu-user
 	tools/arm.sh
 
 test-gpu: .venv/.with-dev .venv/.with-cuda ## Run the CUDA tests on this machine's GPU, and then training tests with it as their device

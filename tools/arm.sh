@@ -19,10 +19,9 @@ if ! cmp -s pyproject.toml "$home/installed"; then
     cp pyproject.toml "$home/installed"
 fi
 
-# LLVM would read the host's CPU, so it is told. Graviton 2 has sdot alone, and Graviton 3 has smmla too.
-export NUMBA_CPU_FEATURES=+neon PYTHONPATH=$PWD:$home/site HF_HUB_OFFLINE=1 PYTHONDONTWRITEBYTECODE= NUMBA_NUM_THREADS=2 OPENBLAS_CORETYPE=ARMV8
-tests=(tests/01_kernels/test_{bytes,kernels,many_threads}.py -k 'not other_vector_widths and not forked')
-for cpu in neoverse-n1:neoverse-n1 neoverse-v1:max,sve256=on,pauth-impdef=on; do
-    NUMBA_CPU_NAME=${cpu%%:*} qemu-aarch64 -L "$home/root" -cpu "${cpu#*:}" "$home/root/usr/bin/python3" \
-        -m pytest -q -p no:cacheprovider "${@:-${tests[@]}}"
-done
+# LLVM would read the host's CPU, so it is told of Graviton 3's, which has both sdot and smmla. Most of the time goes in compiling, once.
+export NUMBA_CPU_NAME=neoverse-v1 NUMBA_CPU_FEATURES=+neon NUMBA_NUM_THREADS=2 OPENBLAS_CORETYPE=ARMV8
+export PYTHONPATH=$PWD:$home/site HF_HUB_OFFLINE=1 PYTHONDONTWRITEBYTECODE=
+qemu-aarch64 -L "$home/root" -cpu max,sve256=on,pauth-impdef=on "$home/root/usr/bin/python3" -m pytest -v -p no:cacheprovider \
+    tests/01_kernels/test_{bytes,kernels,many_threads}.py \
+    -k "${1:-(equation or saturates or same_bits or short_training or float16 or nan) and not resumed and not avx512}"

@@ -42,12 +42,20 @@ def _butterflies(builder: Any, x: Any, at: Any, out: Any) -> None:
     block, indices = ir.VectorType(FLOAT, BLOCK), range(BLOCK)
     values = emit_load(builder, builder.gep(x.data, [at]), builder.sub(x.nitems, at), block(None))
     values = builder.fmul(values, block(SIGNS))
+
+    def pick(x: Any, y: Any, order: list[int]) -> Any:
+        return builder.shuffle_vector(x, y, ir.VectorType(INT, BLOCK)(order))
+
     for bit in 1, 2, 4, 8, 16, 32:
-        partner = builder.shuffle_vector(
-            values, values, ir.VectorType(INT, BLOCK)([i ^ bit for i in indices])
-        )
-        own = builder.fmul(values, block([-1.0 if i & bit else 1.0 for i in indices]), flags=("contract",))
-        values = builder.fadd(own, partner, flags=("contract",))
+        partner = pick(values, values, [i ^ bit for i in indices])
+        if bit < WIDTH // 2:  # within a register, the signs differ from lane to lane
+            own = builder.fmul(
+                values, block([-1.0 if i & bit else 1.0 for i in indices]), flags=("contract",)
+            )
+            values = builder.fadd(own, partner, flags=("contract",))
+        else:
+            order = [i + BLOCK * bool(i & bit) for i in indices]
+            values = pick(builder.fadd(partner, values), builder.fsub(partner, values), order)
     builder.store(values, builder.bitcast(builder.gep(out.data, [at]), block.as_pointer()), align=1)
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from llvmlite import ir
 
 from . import integers
-from .byte_products import byte_pieces, peak_scale, word_of
+from .byte_products import byte_pieces, word_of
 from .compiler import WIDTH, Floats, OutView, View, helper, inline, named
 from .integers import Instruction, Pieces
 from .tiles import Lines, Tile, tiled
@@ -27,6 +27,7 @@ from entrenar.kernels.vectors import (
     maximum,
     splat,
     store_padded,
+    total,
 )
 from .winograd import on_integers
 
@@ -49,13 +50,16 @@ def _add_partners(builder: Any, x: Any) -> Any:
 
 @helper
 def _safe_scale(x: Floats) -> float:
-    quarter, squares = len(x) // 4, splat(0)
+    quarter, peaks, lengths, every = len(x) // 4, splat(1e-33), splat(0), splat(0)
     for start in 0, 2 * quarter:
         first, second = x[start : start + quarter], x[start + quarter : start + 2 * quarter]
         for i in range(0, quarter, WIDTH):
             a, b = load(first, i), load(second, i)
-            squares = maximum(squares, _sums_of_eight(a * a + b * b))
-    return max(peak_scale(x) * np.float32(127 / PEAK), np.sqrt(largest(squares)) / np.float32(LENGTH))
+            a, b = a * a, b * b
+            sums = _sums_of_eight(a + b)
+            peaks, lengths, every = maximum(maximum(a, b), peaks), maximum(sums, lengths), every + sums
+    square = largest(maximum(peaks * (1 / PEAK**2), lengths * (1 / LENGTH**2)))
+    return np.sqrt(square + 0 * total(every))
 
 # %% ../../nbs/01_kernels/11_short_sums.ipynb #0fd133e7
 def _subtract_shorts(x: Vector, y: Vector) -> Vector:
