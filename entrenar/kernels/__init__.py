@@ -48,8 +48,8 @@ zeros_like = dispatched(scatter.zeros_like)
 
 __all__ = [
     "BYTES_PER_VALUE", "PRECISIONS", "SIMD", "Arithmetic", "Array", "Stored", "Tuning", "add", "any_without_sync",
-    "arithmetic_for", "as_array", "cache_folder", "choose_device", "chunk_scale", "device_of", "factor_gradients", "frozen_head",
-    "matmul_through", "outer",
-    "get_num_threads", "gpu", "has_apples_blas", "has_slabs", "probabilities", "precision", "products_in_words", "set_num_threads", "to_device",
-    "to_device_of", "to_host", "token_budget", "tuning", "use_blas", "zeros",
+    "arithmetic_for", "as_array", "cache_folder", "choose_device", "chunk_scale", "device_of", "factor_gradients",
+    "frozen_head", "get_num_threads", "gpu", "has_apples_blas", "has_slabs", "matmul_through", "outer", "precision",
+    "probabilities", "products_in_words", "set_num_threads", "to_device", "to_device_of", "to_host", "token_budget",
+    "tuning", "use_blas", "zeros",
 ]  # fmt: skip

@@ -120,7 +120,7 @@ OTHER_WIDTH = """
 import sys, pytest
 from entrenar.kernels import compiler
 assert compiler.WIDTH == int(sys.argv[1])
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-k", "fused or float16 or packed_run", *sys.argv[2:]]))
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", "-k", "fused or float16 or packed_run or is_its_equation", *sys.argv[2:]]))
 """
 PRETEND = """
 import llvmlite.binding
@@ -138,4 +138,5 @@ codegen.JITCPUCodegen.magic_tuple = lambda self: (llvmlite.binding.get_process_t
 def test_kernels_are_right_at_other_vector_widths(width, setup, env, tmp_path):
     """LLVM splits a vector that is wider than the CPU's, so AVX-512's tiles can run on any machine."""
     files = [ROOT / "tests/02_gradients/test_autograd.py", ROOT / "tests/01_kernels/test_kernels.py"]
+    files += [ROOT / "tests/01_kernels/test_bytes.py"] * (width == 32)
     assert " passed" in python(setup + OTHER_WIDTH, width, *files, NUMBA_CACHE_DIR=tmp_path, **env).stdout
