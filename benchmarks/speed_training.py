@@ -180,10 +180,11 @@ def serial(folder):
 
     pool._Pool.run = timed
     contenders(folder, prepare(folder), 4, [DENSE] * 4 * 4)
-    for settings in ARITHMETICS.values():
+    ways = ARITHMETICS | {"int8, 1,024 tokens at once": [*ARITHMETICS["int8"], "data.loader.token_budget=1024"]}
+    for settings in ways.values():
         en.train(folder / "train.yaml", settings, callbacks=[Share()], force=True)
     return {
-        f"{name}_share": median(steps[1:]) for name, steps in zip(ARITHMETICS, np.reshape(shares, (3, 4)))
+        f"{name}_share": median(steps[1:]) for name, steps in zip(ways, np.reshape(shares, (-1, 4)))
     }
 
 

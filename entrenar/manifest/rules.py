@@ -244,6 +244,7 @@ def _kind_faults(m: Manifest, kind: str) -> Faults:
         "output.gguf": (m.output.gguf, ["decoder"], "language models"),
         "data.tokenizer": (data.tokenizer, text, "text models"),
         "data.max_length": (data.max_length, text, "text models"),
+        "data.loader.token_budget": (data.loader.token_budget, text, "text models"),
         "lora": (m.lora and m.model.source, text, "text models"),
         "data.column_types": (data.column_types, ["table"], "tables"),
     }

@@ -151,7 +151,8 @@ def _loader(job: Job, model: Any, dataset: Any, rows: Array) -> Loader:
         "batch_size": job.batch_size,
         "accumulation_steps": job.m.training.gradient.accumulation_steps,
         "seed": job.m.seed,
-        "token_budget": token_budget(job.device, job.task.micro_batch_tokens, sum(model.widths)),
+        "token_budget": job.m.data.loader.token_budget
+        or token_budget(job.device, job.task.micro_batch_tokens, sum(model.widths)),
     }
     return Loader(dataset, **drawing, rows=rows, stages=job.stages)
 

@@ -27,7 +27,7 @@ STALL = "optimizer.lr=0; training.epochs=3; monitoring.alerts=[{condition: stall
 CASES = {
     "": """seed=1; name=x; version=1.10; description=x; output.dir=elsewhere; model.source=other; model.freeze=layers.0;
         data.train=val.jsonl; data.val=train.jsonl; data.test=val.jsonl; data.max_length=20; data.tokenizer=tokenizer;
-        data.loader.batch_size=3; data.loader.shuffle=false; data.loader.drop_last=true;
+        data.loader.batch_size=3; data.loader.shuffle=false; data.loader.drop_last=true; data.loader.token_budget=40;
         lora.enabled=false; lora.rank=2; lora.alpha=1; lora.dropout=0.1; lora.target_modules=q_proj; lora.layers=1;
         lora.target_modules_pattern=.*mlp.*; lora.modules_to_save=lm_head; lora.use_rslora=true;
         lora.use_dora=true; distillation.teacher.source=other; lora.init_from=adapter;
@@ -78,7 +78,7 @@ CASES = {
         scheduler.min_lr=5e-6; scheduler.metric=accuracy""",
     f"{PLATEAU}; optimizer.lr=1e-3; scheduler.threshold=0.05": "scheduler.threshold_mode=abs",
     f"{PLATEAU}; scheduler.threshold=0": "scheduler.mode=max",
-    "training.mixed_precision={}": "training.mixed_precision.dtype=float16; training.mixed_precision.dtype=auto",
+    "training.mixed_precision={}": "training.mixed_precision.dtype=float16; training.mixed_precision.dtype=auto; training.mixed_precision.dtype=int8",
     "training.mixed_precision={dtype: float16, loss_scale: 2}": """training.mixed_precision.loss_scale=static;
         training.mixed_precision.loss_scale=dynamic; training.mixed_precision.loss_scale=8""",
     "training.checkpoint.save_every=1": "training.checkpoint.keep_last=1",

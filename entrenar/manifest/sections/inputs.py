@@ -119,6 +119,8 @@ class LoaderSettings(Section):
     "A new order for each epoch. `false` keeps the file's order."
     drop_last: bool = False
     "Leave out an epoch's last batch if it is short."
+    token_budget: Count | None = None
+    "Tokens in a micro-batch: by default 512, or 1,024 for an encoder. More takes more memory, and keeps many cores busier."
 
 # %% ../../../nbs/18_manifest/02_inputs.ipynb #5d0927fe
 Format = Literal["jsonl", "json", "csv", "tsv", "xlsx", "parquet", "text"]
