@@ -88,7 +88,11 @@ def key_of(rows: Rows, chunker: Chunker) -> str | None:
     tokenizer, description = chunker.tokenizer, described(chunker)
     templates = tokenizer.templates if tokenizer else []
     dropout = tokenizer and getattr(tokenizer.backend.model, "dropout", None)
-    if not description or dropout or any(re.search(r"\|\s*random\b", each.source) for each in templates):
+    if (
+        not description
+        or dropout
+        or any(re.search(r"""(\||filter|map\(\s*['"])\s*random\b""", each.source) for each in templates)
+    ):
         return None
     files = [(name, str(path), _hashed(path)) for name, path in rows.files]
     parts = FORMAT_VERSION, _software(), description | {"now": list(map(_dates, templates))}, rows, files
@@ -187,12 +191,14 @@ def _overheard(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
 SMALLEST = 2_000_000
 
 
-def _stamps(rows: Rows) -> list[tuple[int, int]]:
-    return [(path.stat().st_size, path.stat().st_ctime_ns) for _, path in rows.files]
+def _stamps(rows: Rows) -> list[tuple[int, int, int]]:
+    "On Windows, `st_ctime` is when a file was made, and only `st_mtime` shows an edit."
+    stats = (path.stat() for _, path in rows.files)
+    return [(stat.st_size, stat.st_ctime_ns, stat.st_mtime_ns) for stat in stats]
 
 
 def _is_worth_keeping(rows: Rows) -> bool:
-    size = sum(size for size, _ in _stamps(rows))
+    size = sum(size for size, *_ in _stamps(rows))
     return SMALLEST <= size <= 50_000 * (rows.limit or size)
 
 

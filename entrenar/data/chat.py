@@ -68,7 +68,8 @@ class ChatTemplate:
     def __init__(self, source: str, special: Mapping[str, str], markers: Iterable[str]) -> None:
         self.source, self.special, self._template = source, special, _compile(source)
         self.now = datetime.now()  # some templates print the date; a resumed run sets it back
-        choices = "|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)"
+        self.markers = sorted(markers, key=lambda marker: (-len(marker), marker))
+        choices = "|".join(map(re.escape, self.markers)) or "(?!)"
         self.marker = re.compile(rf"\s*({choices})")
         chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": STAND_IN}]
         self._parts = False

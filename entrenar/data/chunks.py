@@ -19,6 +19,7 @@ import numpy as np
 import tokenizers
 
 from ..base.errors import InputError
+from .chat import ChatTemplate
 from .examples import Example, to_examples
 from .fields import Fields, Remarks
 from .pieces import PieceEncoder
@@ -155,14 +156,17 @@ def described(chunker: Chunker) -> dict[str, Any] | None:
     values = {each.name: getattr(chunker, each.name) for each in fields(chunker)}
     if (tokenizer := chunker.tokenizer) is None:
         return values
-    if type(tokenizer) is not Tokenizer or tokenizer.backend.encode_special_tokens:
+    backend, both = tokenizer.backend, (tokenizer.template, tokenizer.tool_template)
+    usual = type(tokenizer) is Tokenizer and all(type(t) is ChatTemplate for t in tokenizer.templates)
+    if not usual or backend.encode_special_tokens or backend.truncation or backend.padding:
         return None
     try:
-        backend = tokenizer.backend.to_str()
+        text = backend.to_str()
     except Exception:  # the library raises nothing narrower
         return None
+    templates = [t and [t.source, t.special, t.markers] for t in both]
     return values | {
-        "tokenizer": [backend, tokenizer.special, tokenizer.eos_id, [t.source for t in tokenizer.templates]],
+        "tokenizer": [text, tokenizer.special, tokenizer.eos_id, templates],
         "now": [(t.now.isoformat(), t.now.tzname()) for t in tokenizer.templates],
     }
 
@@ -171,9 +175,9 @@ def from_description(values: dict[str, Any]) -> Chunker:
     "The chunker that `described` gave these values for."
     if values["tokenizer"] is None:
         return Chunker(**values)
-    backend, special, eos_id, sources = values["tokenizer"]
+    backend, special, eos_id, templates = values["tokenizer"]
     tokenizer = Tokenizer(tokenizers.Tokenizer.from_str(backend), special)
-    tokenizer = tokenizer.with_template(*sources) if sources else tokenizer
+    tokenizer.template, tokenizer.tool_template = (t and ChatTemplate(*t) for t in templates)
     tokenizer.eos_id = eos_id
     for template, (moment, zone) in zip(tokenizer.templates, values.pop("now")):
         offset = (now := datetime.fromisoformat(moment)).utcoffset()

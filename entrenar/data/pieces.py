@@ -46,7 +46,8 @@ def _cutter(backend: tokenizers.Tokenizer) -> re.Pattern[str] | None:
         re.search('"trim_offsets":true|"Custom"', _settings(backend.post_processor))
         or any(token.lstrip or token.rstrip or token.single_word for token in added)
         or len(normalized) > 1
-        or backend.encode_special_tokens
+        or any([backend.encode_special_tokens, backend.truncation, backend.padding])
+        or re.search('"ByteLevel".*"type"', _settings(backend.pre_tokenizer))  # a later step sees no spaces
         or getattr(backend.model, "dropout", None)
     ):
         return None

@@ -80,7 +80,7 @@ def _method(call: nodes.Call, method: nodes.Getattr) -> Operands:
     elif method.attr in ("startswith", "endswith", "split", "rsplit", "replace"):
         yield method, "node", (word,)
     elif method.attr not in ("strip", "lstrip", "rstrip") or word.strip():
-        yield method, "node", _TEXTS
+        yield method, "node", _TEXTS if method.attr in ("get", "items", "keys", "values") else _ANY
 
 
 def _operands(node: nodes.Node, macros: set[str], called: dict[int, nodes.Call]) -> Operands:
@@ -104,7 +104,9 @@ def _operands(node: nodes.Node, macros: set[str], called: dict[int, nodes.Call])
 
 # %% ../../nbs/08_data/14_stencils.ipynb #6372cf00
 def _watch(tree: nodes.Template) -> None:
-    if any(each.node is None or each.name == "random" for each in tree.find_all(nodes.Filter)):
+    filters = list(tree.find_all(nodes.Filter))
+    mapped = (_literal(each.args[0]) for each in filters if each.name == "map" and each.args)
+    if any(each.node is None or each.name == "random" for each in filters) or "random" in mapped:
         tree.body = []  # which leaves every turn out
     macros = {"namespace", *(macro.name for macro in tree.find_all(nodes.Macro))}
     called = {id(call.node): call for call in tree.find_all(nodes.Call)}
@@ -160,9 +162,11 @@ def _stencil(
     _sought.set(words := {"think>", "\ufdd0", "ufdd0", *ends})
     try:
         drawn = render(turns, _watched(template, now), context)
+        if not drawn or "" in words or drawn != render(turns, template, context):
+            return None
     except (InputError, RecursionError):
         return None
-    return _cut(*drawn, words) if drawn else None
+    return _cut(*drawn, words)
 
 # %% ../../nbs/08_data/14_stencils.ipynb #2fd1052e
 _ROLES, SIGHTINGS = ("system", "user", "assistant", "human", "gpt"), 3

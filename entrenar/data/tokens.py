@@ -114,7 +114,7 @@ class TokenDataset:
         input_column: str | None = None, output_column: str | None = None, ignore_columns: Iterable[str] = (),
         encoding: str | None = None, columns: Sequence[str] | None = None, limit: int | None = None,
     ) -> None:  # fmt: skip
-        self.tokenizer, self.max_length = tokenizer, max_length
+        self.tokenizer, self.max_length, self.vocab_size = tokenizer, max_length, vocab_size
         self._reading: dict[str, Any] = {
             "format": format,
             "encoding": encoding,
@@ -122,7 +122,7 @@ class TokenDataset:
             "limit": limit,
         }
         ignored = [ignore_columns] if isinstance(ignore_columns, str) else list(ignore_columns)
-        self._settings = vocab_size, input_column, output_column, ignored
+        self._settings = input_column, output_column, ignored
         self._examples, self.counts = ExampleFile(), Counter(tokens=0, targets=0, cut=0, dropped=0)
         if source is not None:
             self.extend(source)
@@ -132,7 +132,7 @@ class TokenDataset:
     ) -> Array:
         "Add more rows. Returns a number for each that stands for the value of its field `label_by`."
         source = Rows(source, **self._reading) if names_files(source) else source
-        chunker = Chunker(self.tokenizer, self.max_length, *self._settings, label_by)
+        chunker = Chunker(self.tokenizer, self.max_length, self.vocab_size, *self._settings, label_by)
         with closing(self._chunks(source, chunker)) as chunks:
             labels, counts = _store(chunks, self._examples)
         self.counts.update(counts)

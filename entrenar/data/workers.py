@@ -13,7 +13,7 @@ import subprocess
 import sys
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from .chunks import Chunk, Chunker, described, from_description, groups, text_chunks
@@ -28,9 +28,12 @@ def serve() -> None:
         return marshal.loads(sys.stdin.buffer.read(int.from_bytes(sys.stdin.buffer.read(8))))
 
     chunker = from_description(receive())
-    while True:
-        sys.stdout.buffer.write(bytes(chunker([Row(*row) for row in receive()])))
-        sys.stdout.buffer.flush()
+    with open(
+        sys.stdout.fileno(), "wb"
+    ) as output:  # under PYTHONUNBUFFERED, sys.stdout may write only a part
+        while True:
+            output.write(bytes(chunker([Row(*row) for row in receive()])))
+            output.flush()
 
 # %% ../../nbs/08_data/20_workers.ipynb #078eee54
 _START = "import sys; sys.path[:] = sys.argv[1:]; from entrenar.data.workers import serve; serve()"
@@ -48,17 +51,23 @@ class Worker:
 
     def give(self, rows: list[Row]) -> None:
         self.rows, self.busy = rows, False
-        with suppress(OSError, ValueError):
+        with suppress(OSError, ValueError, RecursionError):
             values: list[Any] = [*self.unsent, list(map(tuple, rows))]
-            for data in [marshal.dumps(value) for value in values]:
+            messages = list(map(marshal.dumps, values))
+            if (
+                list(map(marshal.loads, messages)) != values
+            ):  # NumPy's texts and numbers would arrive as bytes
+                return
+            for data in messages:
                 self.process.stdin.write(len(data).to_bytes(8) + data)
             self.process.stdin.flush()
             self.unsent, self.busy = [], True
 
     def take(self) -> Chunk:
-        with suppress(OSError, ValueError):
-            if self.busy:
+        if self.busy:
+            with suppress(OSError, ValueError, TypeError):
                 return Chunk.read(self.process.stdout)
+            self.close()
         return self.chunker(self.rows)
 
     def close(self) -> None:
@@ -92,12 +101,12 @@ def _shared(work: Iterator[list[Row]], chunker: Chunker) -> Iterator[Chunk]:
     if (first := next(work, None)) is None:
         return
     work, count, workers = itertools.chain([first], work), min(get_num_threads(), MOST), []
+    python = sys.executable and not getattr(sys, "frozen", False)  # a frozen program would start itself again
     with ExitStack() as stack:
-        with suppress(OSError):
-            for description in [described(chunker)] * count if count > 1 and sys.executable else ():
-                if description:
-                    workers.append(worker := Worker(chunker, description))
-                    stack.callback(worker.close)
+        if count > 1 and python and (description := described(chunker)):
+            with suppress(OSError):
+                for _ in range(count):
+                    workers.append(stack.enter_context(closing(Worker(chunker, description))))
         yield from map(chunker, itertools.islice(work, MEANWHILE if workers else None))
         yield from _dealt(work, workers)
 

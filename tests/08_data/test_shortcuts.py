@@ -3,9 +3,12 @@
 import datetime
 import decimal
 import math
+import os
 import random
 import string
+import sys
 
+import numpy as np
 import pytest
 import tokenizers
 from tokenizers import AddedToken, normalizers, pre_tokenizers, processors
@@ -14,6 +17,7 @@ import entrenar as en
 from chat_rows import CALLING
 from entrenar.data import TokenDataset, pieces, shapes, stencils, workers
 from entrenar.data.pieces import PieceEncoder
+from entrenar.data.tokenizer import Tokenizer
 from entrenar.data.vocabulary import RULES
 from real_rules import GEMMA, MISTRAL, ZEPHYR
 from support import CHATML, chat, chats, tiny_tokenizer, write_rows
@@ -88,6 +92,9 @@ UNKNOWN = {
     "trims": lambda b: setattr(b, "post_processor", processors.ByteLevel(trim_offsets=True)),
     "strips": lambda b: b.add_tokens([AddedToken("the", rstrip=True, normalized=False)]),
     "two passes": lambda b: b.add_tokens([AddedToken("d<|", normalized=True)]),
+    "bytes first": lambda b: setattr(
+        b, "pre_tokenizer", pre_tokenizers.Sequence([b.pre_tokenizer[1], b.pre_tokenizer[0]])
+    ),
 }
 
 
@@ -95,6 +102,12 @@ UNKNOWN = {
 def test_other_tokenizers_get_whole_texts(change):
     change(backend := byte_level(*next(iter(RULES))))
     assert not assert_same_tokens(backend)._memory
+
+
+def test_padding_that_is_switched_on_later_is_not_put_between_words():
+    (backend := tiny_tokenizer().backend).enable_padding(length=4)
+    [tokens] = PieceEncoder(backend).encode(["a cat and a dog"], [False])
+    assert tokens[:, 0].tolist() == backend.encode("a cat and a dog").ids
 
 
 def writing(expression):
@@ -127,6 +140,7 @@ LOOKING = [
     *map(branching, ["m.content.split() | length > 1", "m.content | first == 'c'"]),
     *map(prompting, ["messages | selectattr('content', 'eq', 'cat') | list", "'cat' in messages[0].values()"]),
     *map(prompting, ["messages[0].content.isalpha()"]),
+    *map(branching, ["[m.content].count('cat')", "([1] | reverse)[0]"]),
     prompting("[namespace(a=messages[0].content)] | selectattr('a', 'eq', 'cat') | list"),
     "{% filter replace('cat', 'dog') %}" + CHATML + "{% endfilter %}",
     "{% autoescape true %}" + CHATML + "{% endautoescape %}",
@@ -233,3 +247,42 @@ def test_a_killed_workers_rows_are_not_lost(started):
     shared = TokenDataset(rows(), tiny_tokenizer())
     en.set_num_threads(1)
     assert shared.fingerprint() == TokenDataset(chats(40), tiny_tokenizer()).fingerprint()
+
+
+def assert_as_alone(rows, tokenizer, capsys, **options):
+    shared = outcome(rows, tokenizer, capsys, **options)
+    en.set_num_threads(1)
+    assert shared == outcome(rows, tokenizer, capsys, **options) and not isinstance(shared, str)
+
+
+@pytest.mark.parametrize("line", ["Welcome", "1"])
+def test_a_python_that_prints_as_it_starts_shifts_no_rows(line, started, tmp_path, monkeypatch, capsys):
+    (tmp_path / "sitecustomize.py").write_text(f"print({line!r}, flush=True)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    assert_as_alone(chats(40), tiny_tokenizer(), capsys)
+
+
+def test_workers_ignore_columns_that_numpy_names(started, capsys):
+    rows = [row | {"system": "today"} for row in chats(20)]
+    assert_as_alone(rows, tiny_tokenizer(), capsys, ignore_columns=np.array(["system"]))
+
+
+def test_workers_keep_a_borrowed_templates_own_tokens(started, capsys):
+    instruct = tiny_tokenizer(CHATML.replace("<|im_end|>", "{{ eos_token }}"))
+    base = Tokenizer(instruct.backend, {"eos_token": "<|endoftext|>"})
+    base.template = instruct.template
+    assert_as_alone(chats(20), base, capsys)
+
+
+def test_a_frozen_program_is_not_started_again(started, monkeypatch):
+    expected, count = TokenDataset(chats(20), tiny_tokenizer()).fingerprint(), len(started)
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    assert TokenDataset(chats(20), tiny_tokenizer()).fingerprint() == expected and len(started) == count
+
+
+def test_a_template_that_draws_at_random_has_no_stencil():
+    tokenizer = tiny_tokenizer("{{ ['ab'] | map('random') | first if false }}" + CHATML)
+    turns = chat("a", "b", "c", "d")["messages"]
+    assert not any(
+        stencils.from_stencil(shapes._unremarkable, turns, tokenizer.template, range(0)) for _ in range(9)
+    )

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from dataclasses import fields, replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -114,6 +115,8 @@ def test_each_part_of_the_tokenizer_changes_the_key():
         grown, greeting, tiny_tokenizer(None), usual.with_template(CHATML, CHATML), choose_template(greeting, None, {"hello": 1}),
         choose_template(greeting, None, {"hello": 2}), Tokenizer(usual.backend, usual.special | {"bos_token": "a"}, CHATML),
     ]  # fmt: skip
+    others.append(borrower := tiny_tokenizer())
+    borrower.template = others[-2].template
     assert len({key(tokenizer=each) for each in [usual, *others]}) == len(others) + 1
 
 
@@ -162,6 +165,7 @@ def test_random_tokens_have_no_key():
     dropping = tiny_tokenizer()
     dropping.backend.model.dropout = 0.1
     assert key(tokenizer=dropping) is key(tokenizer=tiny_tokenizer("{{ [1, 2] | random }}" + CHATML)) is None
+    assert key(tokenizer=tiny_tokenizer("{{ ['ab'] | map('random') | first }}" + CHATML)) is None
 
 
 @pytest.mark.parametrize(
@@ -233,6 +237,14 @@ def test_a_file_that_changes_while_it_is_read_is_not_kept(cache):
     _, rest = begun()
     write_rows("rows.jsonl", chats(30))
     assert list(rest) and not list(cache.iterdir())
+
+
+def test_an_edit_shows_where_ctime_is_the_time_of_making():
+    def stamps(edited):
+        stat = SimpleNamespace(st_size=9, st_ctime_ns=1, st_mtime_ns=edited)  # as on Windows
+        return caching._stamps(SimpleNamespace(files=[("rows.jsonl", SimpleNamespace(stat=lambda: stat))]))
+
+    assert stamps(1) == stamps(1) != stamps(2)
 
 
 def test_a_killed_writer_leaves_no_entry_and_is_cleared_up(cache):
