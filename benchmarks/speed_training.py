@@ -180,17 +180,17 @@ def serial(folder):
 
     pool._Pool.run = timed
     contenders(folder, prepare(folder), 4, [DENSE] * 4 * 4)
-    ways = ARITHMETICS | {"int8, 1,024 tokens at once": [*ARITHMETICS["int8"], "data.loader.token_budget=1024"]}
+    ways = ARITHMETICS | {
+        "int8, 1,024 tokens at once": [*ARITHMETICS["int8"], "data.loader.token_budget=1024"]
+    }
     for settings in ways.values():
         en.train(folder / "train.yaml", settings, callbacks=[Share()], force=True)
-    return {
-        f"{name}_share": median(steps[1:]) for name, steps in zip(ways, np.reshape(shares, (-1, 4)))
-    }
+    return {f"{name}_share": median(steps[1:]) for name, steps in zip(ways, np.reshape(shares, (-1, 4)))}
 
 
 def full(folder):
     """Every weight trains, on 4 rows of 256 tokens."""
-    lengths = [DENSE] * 4 * 9
+    lengths = [DENSE] * 4 * 6
     return compared(
         interleave(entries(folder, MODEL, 4, lengths, ["padded"], ["lora=null", "optimizer.lr=2e-5"]), 2),
         4,

@@ -84,6 +84,6 @@ def factor_gradients(x: Array, d_narrow: Array, dy: Array, narrow: Array) -> tup
     if not (_repays(x, rank, min(k, n)) and len(dy) == m and narrow.shape == d_narrow.shape == (m, rank)):
         return outer(d_narrow, x), outer(dy, narrow)
     d_down, d_up = np.empty((rank, k), np.float32), np.empty((n, rank), np.float32)
-    width = min(192, max(1, (k + n) // (64 * get_num_threads())) * 32)
+    width = min(384, max(1, (k + n) // (64 * get_num_threads())) * 32)
     _factors(-(-k // width) + -(-n // width), x, d_narrow, dy, narrow, width, d_down, d_up)
     return d_down, d_up

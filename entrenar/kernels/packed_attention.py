@@ -12,7 +12,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .compiler import WIDTH, Array, Ints, OutLine, OutRows, OutView, Rows, View, helper, rows
+from entrenar.kernels.compiler import (
+    WIDTH,
+    Array,
+    Ints,
+    OutFloats,
+    OutLine,
+    OutRows,
+    OutView,
+    Rows,
+    View,
+    helper,
+    inline,
+    rows,
+)
 from .rowwise import exponentiate, peak_of, rescale, thin
 from .threads import Scratch, carve, get_num_threads, parallel
 from .tiles import TILE, multiply
@@ -52,6 +65,16 @@ def _clear(target: OutView) -> None:
 KEYS, QUERIES, LARGEST_HEAD = 288, 48, 1024
 
 
+@inline
+def _weigh(row: OutFloats, peaks: OutView, out: OutView, t: int, later: bool) -> None:
+    "Turn query `t`'s scores into weights. In a `later` block, scale down what it has gathered."
+    peak = peak_of(row, peaks[0, t])
+    fade = math.exp(peaks[0, t] - peak) if later else np.float32(0)
+    peaks[0, t], peaks[1, t] = peak, fade * peaks[1, t] + exponentiate(row, peak)
+    if later:
+        rescale(out[t], fade)
+
+
 @helper
 def _attend(
     scratch: Scratch, q: View, k: View, v: View, out: OutView, peaks: OutView, head: int,
@@ -76,11 +99,7 @@ def _attend(
             for t in range(top, top + height):
                 row, own = strip[t - top][:whole], past + t + 1 - first
                 _hide(row, own - window, min(width, own + ahead))
-                peak = peak_of(row, peaks[0, t])
-                fade = math.exp(peaks[0, t] - peak) if first else np.float32(0)
-                peaks[0, t], peaks[1, t] = peak, fade * peaks[1, t] + exponentiate(row, peak)
-                if first:
-                    rescale(out[t], fade)
+                _weigh(row, peaks, out, t, first > 0)
                 if dropout:
                     thin(row, row_keys[t], head * len(k) + first, dropout)
             multiply(strip[:height, :width], values[:width], out[top : top + height], 1.0, True)
@@ -147,9 +166,13 @@ def attention(
     return out, peaks[::2] + np.log(peaks[1::2])
 
 # %% ../../nbs/01_kernels/16_attention.ipynb #bda169ef
-@helper
-def _score_gradients(p: OutLine, ds: OutLine, d_out: View, out: View, t: int, log_sum: float) -> None:
+@inline
+def _score_gradients(
+    p: OutFloats, ds: OutFloats, d_out: View, out: View, t: int, log_sum: float, dropout: float, keys: Ints, column: int
+) -> None:  # fmt: skip
     "Turn query `t`'s scores into P, and its dO V' into dS."
+    if dropout:
+        thin(ds, keys[t], column, dropout)
     along = splat(0)
     for j in range(0, out.shape[1], WIDTH):
         along += load(d_out[t], j) * load(out[t], j)
@@ -158,6 +181,8 @@ def _score_gradients(p: OutLine, ds: OutLine, d_out: View, out: View, t: int, lo
         weight = exp(load(p, j) - log_sum)
         store(p, j, weight)
         store(ds, j, weight * (load(ds, j) - delta))
+    if dropout:
+        thin(p, keys[t], column, dropout)
 
 # %% ../../nbs/01_kernels/16_attention.ipynb #fecc5522
 @helper
@@ -188,11 +213,9 @@ def _attend_backward(
             for t in range(top, end):
                 weights, gradient = all_p[t - top][:whole], all_ds[t - top][:whole]
                 _hide(weights, past + t + 1 - first - window, min(width, past + t + 1 - first + ahead))
-                if dropout:
-                    thin(gradient, row_keys[t], head * len(k) + first, dropout)
-                _score_gradients(weights, gradient, d_out, out, t, log_sums[0, t])
-                if dropout:
-                    thin(weights, row_keys[t], head * len(k) + first, dropout)
+                _score_gradients(
+                    weights, gradient, d_out, out, t, log_sums[0, t], dropout, row_keys, head * len(k) + first
+                )
             if len(dq):
                 multiply(ds, keys[:width], dq[top:end], scale, True)
             if len(dk):

@@ -13,7 +13,7 @@ from llvmlite import ir
 
 from . import integers
 from .byte_products import byte_pieces, word_of
-from .compiler import WIDTH, Floats, OutView, View, helper, inline, named
+from .compiler import WIDTH, Floats, OutView, Rows, View, helper, inline, named
 from .integers import Instruction, Pieces
 from .tiles import Lines, Tile, tiled
 from entrenar.kernels.vectors import (
@@ -26,6 +26,7 @@ from entrenar.kernels.vectors import (
     lowering,
     maximum,
     splat,
+    sqrt,
     store_padded,
     total,
 )
@@ -60,6 +61,18 @@ def _safe_scale(x: Floats) -> float:
             peaks, lengths, every = maximum(maximum(a, b), peaks), maximum(sums, lengths), every + sums
     square = largest(maximum(peaks * (1 / PEAK**2), lengths * (1 / LENGTH**2)))
     return np.sqrt(square + 0 * total(every))
+
+# %% ../../nbs/01_kernels/11_short_sums.ipynb #4a652cb3
+@helper
+def _safe_scales(x: Rows, j: int) -> Vector:
+    quarter, peaks, lengths, every = len(x) // 4, splat(1e-33), splat(0), splat(0)
+    for run in range(len(x) // (2 * STEPS)):
+        start, sums = run * STEPS + quarter * (run * STEPS >= quarter), splat(0)
+        for k in range(start, start + STEPS):
+            a, b = load_padded(x[k], j), load_padded(x[quarter + k], j)
+            sums, peaks = sums + (a * a + b * b), maximum(maximum(a * a, b * b), peaks)
+        lengths, every = maximum(sums, lengths), every + sums
+    return sqrt(maximum(peaks * (1 / PEAK**2), lengths * (1 / LENGTH**2)) + 0 * every)
 
 # %% ../../nbs/01_kernels/11_short_sums.ipynb #0fd133e7
 def _subtract_shorts(x: Vector, y: Vector) -> Vector:
@@ -96,5 +109,10 @@ def pieces(instruction: Instruction) -> Pieces:
 
     multiply = tiled(name, inline(named(step, f"runs_{name}")), integers.finish, STEPS + 1, 1)
     return byte_pieces(
-        multiply, _safe_scale, PEAK, helper(named(starts, name)), lambda words: words // STEPS + 1
+        multiply,
+        _safe_scale,
+        _safe_scales,
+        PEAK,
+        helper(named(starts, name)),
+        lambda words: words // STEPS + 1,
     )

@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba.core import types
 
 from . import integers
-from .byte_products import byte_pieces, peak_scale
+from .byte_products import byte_pieces, peak_scale, peak_scales
 from .compiler import WIDTH, Line, OutView, View, helper, inline, named
 from .integers import Instruction, Pieces
 from .tiles import Lines, Tile, tiled
@@ -75,4 +75,4 @@ def pieces(instruction: Instruction) -> Pieces:
         return c0, dot(c[1], a0, high), c2, dot(c[3], a1, high), c4, dot(c[5], a2, high)
 
     multiply = tiled(instruction.name, inline(named(step, instruction.name)), _finish, 2, 1)
-    return byte_pieces(multiply, peak_scale, 0, _zip_rows, lambda words: 1)
+    return byte_pieces(multiply, peak_scale, peak_scales, 0, _zip_rows, lambda words: 1)

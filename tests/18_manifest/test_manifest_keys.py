@@ -78,7 +78,8 @@ CASES = {
         scheduler.min_lr=5e-6; scheduler.metric=accuracy""",
     f"{PLATEAU}; optimizer.lr=1e-3; scheduler.threshold=0.05": "scheduler.threshold_mode=abs",
     f"{PLATEAU}; scheduler.threshold=0": "scheduler.mode=max",
-    "training.mixed_precision={}": "training.mixed_precision.dtype=float16; training.mixed_precision.dtype=auto; training.mixed_precision.dtype=int8",
+    "training.mixed_precision={}": """training.mixed_precision.dtype=float16; training.mixed_precision.dtype=auto;
+        training.mixed_precision.dtype=int8""",
     "training.mixed_precision={dtype: float16, loss_scale: 2}": """training.mixed_precision.loss_scale=static;
         training.mixed_precision.loss_scale=dynamic; training.mixed_precision.loss_scale=8""",
     "training.checkpoint.save_every=1": "training.checkpoint.keep_last=1",
