@@ -94,6 +94,7 @@ class _Path(_Plain):
 
     def backward(self, dy: Array, w: Any, operands: str) -> tuple[Array | None, tuple[Array | None, ...]]:
         down, up, d_source = storage_of(self.down), storage_of(self.up), None
+        dx: Array | None
         if self.shared and w is not None:
             dx, d_narrow = kernels.matmul_through(dy, w, up, down, self.scale, False, operands)
         else:

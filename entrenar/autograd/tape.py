@@ -386,7 +386,7 @@ def _leaf(tensor: Recorded) -> Node:
             if owner.grad is None:
                 owner.grad = owner._as_gradient(gradient if _is_own(gradient) else gradient.copy())
             else:
-                owner.grad.data += gradient
+                owner.grad.data = add(owner.grad.data, gradient, in_place=True)
         return ()
 
     return Node(tensor.shape, tensor.dtype, (), accumulate)

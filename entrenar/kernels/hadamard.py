@@ -70,7 +70,7 @@ def rotate(x: Floats, out: OutFloats) -> None:
         _rotate_block(x, at, out)
 
 # %% ../../nbs/01_kernels/09_hadamard.ipynb #dae79435
-_SIGNS = np.float32(SIGNS)
+_SIGNS = np.array(SIGNS, np.float32)
 
 
 @inline

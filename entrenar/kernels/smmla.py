@@ -33,8 +33,9 @@ def _choosing(source_of: Callable[[int], int]) -> Callable[[Vector, Vector], Vec
     return choose
 
 
-_zip_low, _zip_high = (_choosing(lambda i, at=at: i % 2 * WIDTH + at + i // 2) for at in (0, WIDTH // 2))
-_upper_row, _lower_row = (_choosing(lambda i, at=at: i // 2 * 4 + at + i % 2) for at in (0, 2))
+_zip_low = _choosing(lambda i: i % 2 * WIDTH + i // 2)
+_zip_high = _choosing(lambda i: i % 2 * WIDTH + i // 2 + WIDTH // 2)
+_upper_row, _lower_row = _choosing(lambda i: i // 2 * 4 + i % 2), _choosing(lambda i: i // 2 * 4 + i % 2 + 2)
 
 # %% ../../nbs/01_kernels/12_smmla.ipynb #3d9aeb8e
 @helper

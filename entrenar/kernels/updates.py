@@ -122,12 +122,12 @@ def _add(chunk: int, _: Scratch, a: Floats, b: Floats, out: OutFloats) -> None:
         store(out, at, load(a, at) + load(b, at))
 
 
-def add(a: Array, b: Array) -> Array:
-    "`a + b`, on all the cores where that pays."
+def add(a: Array, b: Array, in_place: bool = False) -> Array:
+    "`a + b`, or `a += b`, on all the cores where that pays."
     alike = a.size > 8 * CHUNK and type(a) is type(b) is np.ndarray and a.shape == b.shape
-    if not (alike and a.dtype == b.dtype == np.float32):
-        return record_result(operator.add, a, b)
-    out = np.empty(a.shape, np.float32)
+    if not (alike and a.dtype == b.dtype == np.float32 and (a.flags.c_contiguous or not in_place)):
+        return operator.iadd(a, b) if in_place else record_result(operator.add, a, b)
+    out = a if in_place else np.empty(a.shape, np.float32)
     _add(-(-a.size // CHUNK), a.ravel(), b.ravel(), out.ravel())
     return out
 
