@@ -8,7 +8,7 @@ import pytest
 import gpus
 from entrenar import kernels
 from entrenar.autograd import Tensor, fused, mixed_precision
-from entrenar.kernels import backends, compiler, head, precisions
+from entrenar.kernels import backends, compiler, head, low_rank, precisions
 
 
 @pytest.mark.parametrize("trains", [False, True])
@@ -21,7 +21,7 @@ def test_a_new_entry_alone_sets_the_products_of_each_pass(trains, monkeypatch):
         asked.append(operands)
         return kernels.matmul(a, b, transposed, operands=operands, **more)
 
-    for module in fused, head:
+    for module in fused, head, low_rank:
         monkeypatch.setattr(module, "matmul", matmul)
     x, w = Tensor(np.ones((4, 8), np.float32), True), Tensor(np.eye(8, dtype=np.float32), trains)
     with mixed_precision("new"):

@@ -45,7 +45,8 @@ def products(monkeypatch):
         seen.append((len(a), b, transposed))
         return kernels.matmul(a, b, transposed, *rest, **options)
 
-    monkeypatch.setattr(fused, "matmul", noting)
+    for module in fused, kernels.low_rank:
+        monkeypatch.setattr(module, "matmul", noting)
     return lambda layer, forward=True: [
         n for n, b, way in seen if b is layer.weight.storage and way == forward
     ]
