@@ -44,7 +44,7 @@ def _sixteen_bits(format: str) -> Precision:
 
 PRECISIONS = {
     "auto": Precision(
-        cpu=Arithmetic(activations="bfloat16", attention="float16", forward="int16", backward="int8"),
+        cpu=Arithmetic(activations="bfloat16", attention="float16", forward="int16", backward="int16"),
         cuda=Arithmetic(forward="bfloat16", backward="bfloat16"),
     ),
     "int8": Precision(
@@ -74,6 +74,7 @@ def products_in_words(name: str, device: str) -> str:
     used = here if device == "cpu" else [cuda.forward, cuda.backward]
     if used == ["float32"] * 2:
         return "there is nothing faster here, so products stay in float32"
-    forward, backward = (re.sub(r"int(\d+)", r"\1-bit integers", format) for format in used)
     excuse = "8 bits gain nothing here, so " * (cpu.forward == "int8" != used[0])
-    return f"{excuse}products in {forward}" + f" forward, and in {backward} backward" * (forward != backward)
+    return f"{excuse}products in " + re.sub(
+        r"int(\d+)", r"\1-bit integers", " and ".join(dict.fromkeys(used))
+    )

@@ -157,10 +157,10 @@ def test_auto_follows_float32(job, lora, capsys):
     [
         (
             {"avx2", "sse2"},
-            "16-bit integers forward, and in 8-bit integers backward",
+            "products in 16-bit integers",
             "products in 8-bit integers",
         ),
-        ({"dotprod"}, "float32 forward, and in 8-bit integers backward", "products in 8-bit integers"),
+        ({"dotprod"}, "stay in float32", "products in 8-bit integers"),
         ({"sse2"}, "products in 16-bit integers", "8 bits gain nothing here, so products in 16-bit integers"),
         (set(), "stay in float32", "stay in float32"),
     ],
