@@ -132,6 +132,9 @@ def chat(folder):
 
 def headline(folder):
     """The floors of `auto` and `int8` alone, in fewer steps. The padded peer is left out of chat, where it is the slower and the larger."""
+    for name, settings in ARITHMETICS.items():  # compile first, or that would count in a contender's memory
+        (place := folder / name).mkdir()
+        _alone(place, 2, [(30, 60)] * 2, *settings)
     quick, results = {name: ARITHMETICS[name] for name in ("auto", "int8")}, {}
     works = {
         "dense": (4, [DENSE] * 16, [*WAYS, "padded bfloat16"]),

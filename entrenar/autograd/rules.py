@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from .tape import Recorded, Rule, summed
 from ..kernels import Array, gpu, matmul, probabilities
@@ -85,6 +85,8 @@ Axes = tuple[int, ...]
 
 def axes_of(dim: Dims, ndim: int) -> Axes:
     "Axes counted from 0. A single number has none, though it may be reduced along 0 or -1."
+    if type(dim) is int and ndim:  # the usual case, and several times as quick
+        return (normalize_axis_index(dim, ndim),)
     axes = normalize_axis_tuple(range(ndim) if dim is None else dim, ndim or 1)
     return axes if ndim else ()
 

@@ -318,7 +318,10 @@ class _Reductions:
         saved: SavedTensor
         axes = axes_of(dim, self.ndim)
         out = record(
-            rules.softmax(_floats(self), axes), (self,), lambda g: (rules.softmax_gradient(g, saved(), axes),)
+            rules.softmax(_floats(self), axes),
+            (self,),
+            lambda g: (rules.softmax_gradient(g, saved(), axes),),
+            saved=(),
         )
         saved = out.saved()
         return _saving_itself(out)

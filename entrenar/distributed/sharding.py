@@ -6,12 +6,10 @@
 __all__ = ['STRATEGIES', 'layer_numbers', 'Requests', 'ShardedOptimizer', 'ShardedGradients', 'ShardedWeights']
 
 # %% ../../nbs/16_distributed/02_sharding.ipynb #9770c110
-import ctypes
 import functools
 import mmap
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +17,7 @@ import numpy as np
 
 from .. import nn
 from ..autograd import Parameter, Tensor
+from ..base.memory import give_back_memory
 from entrenar.distributed.buckets import (
     BUCKET_BYTES,
     Bucket,
@@ -179,12 +178,6 @@ def _unshard(parameter: Parameter, view: Any) -> None:
     parameter.storage = Stored.of(view) if len(view.shape) == 2 else view.copy()
 
 # %% ../../nbs/16_distributed/02_sharding.ipynb #07273e18
-def _give_back_memory() -> None:
-    "The C library keeps what is freed for reuse, which is no help to a file that is about to be mapped."
-    with suppress(AttributeError, TypeError):  # only glibc has this, and Windows has no library by no name
-        ctypes.CDLL(None).malloc_trim(0)
-
-
 def _reassemble(world: World, shares: dict[Bucket, Array], scratch: Path | None) -> None:
     "Give the leader's parameters their storage again."
     if world.rank:
@@ -247,12 +240,12 @@ class ShardedWeights(ShardedGradients):
     def release(self, scratch: Path | None = None) -> None:
         super().release()
         self._present.clear()
-        _give_back_memory()
+        give_back_memory()
         _reassemble(self.world, self._shares, scratch)
         self._shares.clear()
         for piece in self._pieces.values():
             piece.data = np.empty(0, np.float32)
-        _give_back_memory()
+        give_back_memory()
 
 
 STRATEGIES: dict[str, Any] = {"ddp": Replicated, "deepspeed": ShardedGradients, "fsdp": ShardedWeights}

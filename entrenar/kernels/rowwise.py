@@ -206,9 +206,15 @@ def cross_entropy(logits: Array, labels: Array) -> Array:
 # %% ../../nbs/01_kernels/15_rowwise.ipynb #d91a6f34
 @helper
 def _probabilities(x: Floats, out: OutFloats) -> None:
+    peaks, sums = splat(-np.inf), splat(0)
     for i in range(0, len(x), WIDTH):
-        store(out, i, load(x, i))
-    rescale(out, 1 / exponentiate(out, peak_of(out, -np.inf)))
+        peaks = maximum(peaks, load(x, i, -np.inf))
+    peak = largest(peaks)
+    for i in range(0, len(x), WIDTH):
+        terms = exp(load(x, i, -np.inf) - peak)
+        store(out, i, terms)
+        sums += terms
+    rescale(out, 1 / total(sums))
 
 
 @kernel

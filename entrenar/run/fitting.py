@@ -16,6 +16,7 @@ import numpy as np
 
 from .. import kernels
 from ..base.errors import say, several
+from ..base.memory import give_back_memory
 from ..data.loader import Loader
 from ..evaluation.held_out import evaluate, held_out
 from ..kernels.products import Tuning
@@ -69,6 +70,7 @@ def _fit(
         if not checkpoints.resume(trainer) and (folder / "metrics.jsonl").exists():
             say(f"{folder} has no whole checkpoint, so it starts from the first step.")
         trainer.fit(**job.length(trainer.loader))
+    give_back_memory()
     check_result(trainer, (run := Run(folder)).records)
     return notes | _results(t, trainer, run, checkpoints)
 

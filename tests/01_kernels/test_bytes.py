@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 import entrenar as en
+from encoders import save_encoder
 from entrenar import kernels
 from entrenar.kernels import hadamard, products, short_sums
 from resuming import outcome, stopped, unbroken
-from support import tiny_model
+from support import tiny_model, write_rows
 
 pytestmark = pytest.mark.usefixtures("several_threads")
 HADAMARD = np.array([[(-1) ** (i & j).bit_count() for j in range(64)] for i in range(64)]) * hadamard.SIGNS
@@ -147,6 +148,27 @@ def test_int8_ends_where_float32_does(train, lora, capsys):
     assert not np.array_equal(quick.history.loss.dropna(), exact.history.loss.dropna())
     ours, theirs = (run.validations[-1]["val_loss"] for run in (quick, exact))
     assert ours == pytest.approx(theirs, rel=0.01) and theirs < 0.97 * exact.history.loss.dropna().iloc[0]
+
+
+@pytest.mark.parametrize("dtype", ["auto", "int8"])
+def test_an_encoder_ends_where_it_does_in_float32(job, dtype):
+    save_encoder("bert", "bert", hidden_size=96, intermediate_size=128)
+    animals = ["a red cat sleeps", "the dog barks", "one blue bird sings"]
+    rows = [{"text": f"{animals[i % 3]} {i}", "label": "abc"[i % 3]} for i in range(24)]
+    write_rows("rows.jsonl", rows)
+    manifest = {
+        "model": {"source": "bert"},
+        "data": {"train": "rows.jsonl", "val": "rows.jsonl", "loader": {"batch_size": 8}},
+        "optimizer": {"lr": 1e-3},
+        "training": {"epochs": 6},
+    }
+    exact, quick = (
+        en.train(manifest, [f"output.dir={name}", *settings])
+        for name, settings in [("exact", []), ("quick", [f"training.mixed_precision.dtype={dtype}"])]
+    )
+    assert not np.array_equal(quick.history.loss.dropna(), exact.history.loss.dropna())
+    ours, theirs = (run.validations[-1]["val_loss"] for run in (quick, exact))
+    assert ours == pytest.approx(theirs, rel=0.01) and theirs < 0.97 * np.log(3)
 
 
 @pytest.mark.parametrize("dtype", ["auto", "int8"])
