@@ -12,7 +12,8 @@ from collections import deque
 
 import numpy as np
 
-from .compiler import WIDTH, Array, Ints, OutRows, Rows, kernel, rows
+from .compiler import WIDTH, Array, Ints, OutRows, Rows, rows
+from .threads import Scratch, get_num_threads, parallel
 from .vectors import load, store
 
 # %% ../../nbs/01_kernels/19_scatter.ipynb #28e7160e
@@ -35,10 +36,12 @@ def zeros_like(x: Array) -> Array:
     return zeros(x.shape)
 
 
-@kernel
-def _add_rows(values: Rows, ids: Ints, out: OutRows) -> None:
+@parallel
+def _add_rows(item: int, _: Scratch, values: Rows, ids: Ints, items: int, out: OutRows) -> None:
+    "An item has some rows of `out` to itself."
+    low, high = len(out) * item // items, len(out) * (item + 1) // items
     for t in range(len(ids)):
-        for i in range(0, out.shape[1], WIDTH):
+        for i in range(0, out.shape[1] if low <= ids[t] < high else 0, WIDTH):
             store(out[ids[t]], i, load(out[ids[t]], i) + load(values[t], i))
 
 
@@ -47,9 +50,8 @@ def add_rows(values: Array, ids: Array, count: int) -> Array:
     if values.shape[:-1] != ids.shape or (ids.size and not 0 <= ids.min() <= ids.max() < count):
         raise IndexError(f"Each row needs an id from 0 to {count - 1}.")
     if values.dtype == np.float32:
-        _add_rows(
-            rows(values), np.ascontiguousarray(ids, np.int64).ravel(), out := zeros((count, values.shape[-1]))
-        )
+        items, out = get_num_threads(), zeros((count, values.shape[-1]))
+        _add_rows(items, rows(values), np.ascontiguousarray(ids, np.int64).ravel(), items, out)
     else:
         np.add.at(out := np.zeros((count, values.shape[-1]), values.dtype), ids, values)
     return out

@@ -21,6 +21,7 @@ from .. import autograd, nn, optim
 from ..autograd.random import keyed, mix
 from ..autograd.tape import PRECISIONS
 from ..base.errors import InputError, RunError, brief, say, suggest
+from ..base.memory import collecting_afterwards
 from ..base.signals import ECHO, ending, handling, stop_signals
 from ..base.spans import span, step
 from ..data.batches import Batch, Dataset
@@ -81,20 +82,21 @@ def noting_signals(noted: list[int]) -> AbstractContextManager[None]:
     return handling(stop_signals(), note)
 
 # %% ../../nbs/17_training/01_loop.ipynb #01955b33
+@collecting_afterwards()
+def _forward_and_backward(trainer: "Trainer", batch: Batch, expected: int) -> tuple[Any, ...]:
+    with span("forward", "phase"), keyed(mix(trainer.loader.seed, trainer.step, batch.keys)):
+        total, *rest = loss_of(trainer.criterion, trainer.model, batch)
+    if isinstance(total, autograd.Tensor):
+        with span("backward", "phase"):
+            (total * (trainer._guard.scale.value / expected)).backward()
+        total = total.detach()
+    return total, *rest
+
+
 def accumulate(trainer: "Trainer", batches: list[Batch], expected: int) -> Sums:
     "Add these batches' gradients, for a step that is expected to count so many."
-    objective, results = trainer.criterion, []
     with autograd.mixed_precision(trainer.mixed_precision), np.errstate(over="ignore", invalid="ignore"):
-        for batch in batches:
-            if trainer._signals:
-                break
-            with span("forward", "phase"), keyed(mix(trainer.loader.seed, trainer.step, batch.keys)):
-                total, *rest = loss_of(objective, trainer.model, batch)
-            if isinstance(total, autograd.Tensor):
-                with span("backward", "phase"):
-                    (total * (trainer._guard.scale.value / expected)).backward()
-                total = total.detach()
-            results.append((total, *rest))
+        results = [_forward_and_backward(trainer, each, expected) for each in batches if not trainer._signals]
     return added(sums_of(*result) for result in results)  # read at the end, so that no batch waits for a GPU
 
 
