@@ -89,8 +89,17 @@ def compared(runs, batch_size, lengths):
 WAYS = ["padded", "rows", "rows bfloat16"]  # a second padded peer would not fit in memory on chat rows
 
 
+def compile_first(folder, arithmetics=ARITHMETICS):
+    """Fill the compile cache with a tiny run of each, or compiling would count in a contender's memory."""
+    (place := folder / "tiny").mkdir()
+    command, out, env = contenders(place, prepare(place), 2, [(30, 60)] * 2)["entrenar"]
+    for settings in arithmetics.values():
+        measure([*command, *(f"--set={each}" for each in settings)], out, env)
+
+
 def dense(folder):
     """4 rows of 256 tokens. Between rounds of steps, NumPy's BLAS shows what the machine can do."""
+    compile_first(folder)
     lengths, rates, x, w = (
         [DENSE] * 4 * 7,
         [],
@@ -132,14 +141,12 @@ def chat(folder):
 
 def headline(folder):
     """The floors of `auto` and `int8` alone, in fewer steps. The padded peer is left out of chat, where it is the slower and the larger."""
-    for name, settings in ARITHMETICS.items():  # compile first, or that would count in a contender's memory
-        (place := folder / name).mkdir()
-        _alone(place, 2, [(30, 60)] * 2, *settings)
     quick, results = {name: ARITHMETICS[name] for name in ("auto", "int8")}, {}
     works = {
-        "dense": (4, [DENSE] * 16, [*WAYS, "padded bfloat16"]),
-        "chat": (8, GSM8K[8:16] + GSM8K[:24], WAYS[1:]),
+        "dense": (4, [DENSE] * 16, ["padded", "rows", "padded bfloat16"]),
+        "chat": (8, GSM8K[8:16] + GSM8K[:16], WAYS[1:]),
     }
+    compile_first(folder, quick)
     for work, (rows, lengths, ways) in works.items():
         (place := folder / work).mkdir()
         runs = interleave(entries(place, MODEL, rows, lengths, ways, arithmetics=quick), 1)
@@ -250,5 +257,4 @@ def compile(folder):
     command, out, _ = contenders(folder, prepare(folder), 2, [(30, 30)] * 4)["entrenar"]
     command = [*command, f"--set={AUTO}"]
     cold, warm = (measure(command, out, {"NUMBA_CACHE_DIR": str(folder / "cache")})["wall"] for _ in range(2))
-    measure(command, out, {})  # fill the usual cache too
     return {"seconds": cold - warm}

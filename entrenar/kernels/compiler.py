@@ -128,7 +128,7 @@ class _Cache(caching.FunctionCache):
         with suppress(OSError):
             self._cache_path.mkdir(parents=True, exist_ok=True)
             self._cache_file.flush()
-            self._cache_file.save(0, self._impl.reduce(compiled))
+            self._cache_file.save(0, (*self._impl.reduce(compiled)[:-1], ()))
 
 # %% ../../nbs/01_kernels/00_compiler.ipynb #a7203518
 class Kernel(registry.CPUDispatcher):
