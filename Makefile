@@ -49,7 +49,7 @@ bench: .venv-peers/.with-bench .tools/llama ## Time us beside the peers, and fai
 	@for each in $(BENCHMARKS); do GSM8K='$(abspath $(GSM8K))' BANKING77='$(abspath $(BANKING77))' $(PEERS)/python benchmarks/$$each || missed="$$missed $$each"; done; \
 	test -z "$$missed" || { echo "Missed a target, or failed:$$missed"; exit 1; }
 
-headline: .venv-peers/.with-peers ## The first part of the benchmark alone: `auto` and `int8` against their floors, in five minutes
+headline: .venv-peers/.with-peers ## The first part of the benchmark alone: `auto` and `int8` against their floors, in about five minutes
 	$(PEERS)/python benchmarks/speed.py headline
 
 golden: .venv/.with-dev ## Record the tests' reference run as the golden one, after a change that is meant
