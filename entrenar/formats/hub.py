@@ -73,9 +73,14 @@ def _asking_the_hub(name: str, what: str) -> Iterator[None]:
 
 # %% ../../nbs/06_formats/03_hub.ipynb #b0bf0b03
 def _listing(name: str, revision: str | None) -> set[str]:
-    from huggingface_hub import model_info
+    from huggingface_hub import errors, model_info
 
-    return {file.rfilename for file in model_info(name, revision=revision, timeout=30).siblings or []}
+    try:
+        info = model_info(name, revision=revision, timeout=30)
+    except errors.HfHubHTTPError:  # some mirrors list a model's newest commit, but not when asked by its hash
+        if not revision or (info := model_info(name, timeout=30)).sha != revision:
+            raise
+    return {file.rfilename for file in info.siblings or []}
 
 
 def _fetch(name: str, revision: str | None, file: str) -> Path:

@@ -59,6 +59,18 @@ def test_a_half_filled_cache_is_completed_from_the_same_commit(hub, tiny, tmp_pa
     assert_close(model(IDS), en.load_model(tiny)(IDS))
 
 
+@pytest.mark.parametrize("moved", [False, True])
+def test_a_mirror_that_lists_only_the_newest_commit_is_trusted_for_that_one_alone(
+    hub, tmp_path, capsys, moved
+):
+    half_filled()
+    hub.failing = (f"/revision/{hub.commits['org/base', 'main'][0]}",)
+    if moved:
+        hub.push("org/base", tmp_path / "old")
+    assert (en.load_model("org/base").tokenizer.folder / "generation_config.json").exists() != moved
+    assert ("unchecked" in capsys.readouterr().err) == moved
+
+
 def test_a_file_that_does_not_arrive_is_named_and_fetched_next_time(hub):
     hub.failing = ("chat_template.jinja",)
     for _ in range(2):
