@@ -8,6 +8,7 @@ __all__ = ['Array', 'Floats', 'OutFloats', 'Rows', 'OutRows', 'View', 'OutView',
            'cache_folder', 'Kernel', 'kernel', 'helper', 'inline', 'named', 'rows']
 
 # %% ../../nbs/01_kernels/00_compiler.ipynb #3ef079b1
+import ctypes
 import functools
 import hashlib
 import inspect
@@ -86,6 +87,17 @@ def features_of(triple: str, cpu: str, listed: str) -> set[str]:
 _TARGET = registry.cpu_target.target_context.codegen().magic_tuple()
 SIMD, WIDTH = instruction_set(llvmlite.binding.get_process_triple(), _TARGET[2])
 CPU, FEATURES = _TARGET[1], features_of(*_TARGET)
+
+# %% ../../nbs/01_kernels/00_compiler.ipynb #26a8e53f
+def _may_use_amx() -> bool:
+    arch_prctl, request_permission, tile_data = 158, 0x1023, 18
+    return (
+        sys.platform == "linux" and ctypes.CDLL(None).syscall(arch_prctl, request_permission, tile_data) == 0
+    )
+
+
+if "amx-int8" in FEATURES and not (WIDTH == 32 and _may_use_amx()):
+    FEATURES.remove("amx-int8")
 
 # %% ../../nbs/01_kernels/00_compiler.ipynb #d1d9485e
 _NOT_CODE = re.compile(r'^ *(#.*)?\n|(?<=:\n) +"[^"\n]*"\n|\A""".*"""\n', re.MULTILINE)

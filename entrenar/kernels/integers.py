@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ROUNDER', 'LENGTH', 'LEFT_PEAK', 'RIGHT_PEAK', 'EXTRA', 'Instruction', 'joined', 'emit_step', 'dot_with', 'span_of',
-           'round_row', 'fill', 'scaled', 'finish', 'Pieces', 'step_with', 'pieces', 'small_product']
+           'round_row', 'fill', 'scaled', 'finish', 'Pieces', 'step_with', 'pieces', 'empty_words', 'small_product']
 
 # %% ../../nbs/01_kernels/07_integers.ipynb #a63488d6
 from collections.abc import Callable
@@ -32,7 +32,7 @@ from entrenar.kernels.compiler import (
 )
 from .stored import bytes_of, decode
 from .threads import SCRATCH, Scratch, carve, parallel
-from .tiles import STRIP, Tile, each_row, lanes, tiled
+from .tiles import STRIP, TILE, Tile, each_row, lanes, tiled
 from entrenar.kernels.vectors import (
     FLOATS,
     INTS,
@@ -66,7 +66,7 @@ class Instruction(NamedTuple):
 
     @property
     def name(self) -> str:
-        return f"{self.feature}_{self.intrinsic}".replace(".", "_")
+        return f"{self.feature}_{self.intrinsic}".replace(".", "_").replace("-", "_")
 
 # %% ../../nbs/01_kernels/07_integers.ipynb #db000e97
 def _spelled_out(builder: Any, instruction: Instruction, *vectors: Any) -> Any:
@@ -231,6 +231,7 @@ class Pieces(NamedTuple):
     multiply: Kernel
     span_of: Callable[[int], int] = span_of
     granule: int = 32  # a panel's depth is a multiple of it
+    tile: int = TILE  # and a block's height of this
 
 
 def step_with(instruction: Instruction) -> Kernel:
@@ -247,6 +248,12 @@ def pieces(instruction: Instruction) -> Pieces:
     "The pieces of a product in 16-bit integers."
     return Pieces(_round_left, fill, tiled(instruction.name, step_with(instruction), finish, extra=EXTRA))
 
+# %% ../../nbs/01_kernels/07_integers.ipynb #a42d633d
+def empty_words(rows: int, span: int) -> Array:
+    "Room for a rounded left side."
+    room = np.empty((rows + 17) * span + 16, np.float32)
+    return np.ndarray((rows, span), np.float32, room, -room.ctypes.data % 64)
+
 # %% ../../nbs/01_kernels/07_integers.ipynb #6b1b6a0f
 def small_product(pieces: Pieces, x: Array, w: Array) -> Array:
     "`x @ w.T` for a few short rows, as one block. It compiles at each call."
@@ -257,11 +264,8 @@ def small_product(pieces: Pieces, x: Array, w: Array) -> Array:
         fill(scratch, data, code, True, 0, depth, 0, panel)
         multiply(words, panel, out, 1.0, False)
 
-    block.__module__, words, out = (
-        "__main__",
-        np.empty((len(x), span), np.float32),
-        np.empty((len(x), len(w)), np.float32),
-    )
+    block.__module__ = "__main__"
+    words, out = empty_words(len(x), span), np.empty((len(x), len(w)), np.float32)
     if pieces.round_left:
         pieces.round_left(len(x), x, depth, span, words)
     parallel(block)(1, words if pieces.round_left else x, *bytes_of(w), out)
