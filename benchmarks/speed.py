@@ -8,7 +8,7 @@ import os
 
 from targets import HERE, run_parts
 
-from entrenar.kernels.compiler import SIMD
+from entrenar.kernels.compiler import FEATURES, SIMD
 
 PARTS = {
     "speed_training": [
@@ -33,4 +33,5 @@ PARTS = {
 if __name__ == "__main__":
     needs = {"accuracy": ["GSM8K"], "quality": ["GSM8K", "BANKING77"]}
     lacking_data = [part for part, names in needs.items() if not all(map(os.environ.get, names))]
-    run_parts(__doc__, PARTS, HERE / "results/speed.json", lacking_data, under=SIMD)
+    kind = "AMX" if "amx-int8" in FEATURES else SIMD
+    run_parts(__doc__, PARTS, HERE / "results/speed.json", lacking_data, under=kind)

@@ -115,7 +115,7 @@ def _as_it_is(panel: OutView) -> None:
 def pieces_of_8(_: Instruction) -> Pieces:
     "The pieces of a product in 8 bits."
     pieces = byte_pieces(_multiply_bytes, peak_scale, peak_scales, 0, _as_it_is, lambda words: SIDE)
-    return pieces._replace(tile=32)
+    return pieces._replace(tile=SIDE)
 
 # %% ../../nbs/01_kernels/13_amx.ipynb #10edca9a
 def _high(x: Vector) -> Vector:

@@ -13,8 +13,9 @@ from support import tiny_model, write_rows
 pytestmark = pytest.mark.usefixtures("several_threads")
 HADAMARD = np.array([[(-1) ** (i & j).bit_count() for j in range(64)] for i in range(64)]) * hadamard.SIGNS
 BYTES = [row for row in products.MICRO_KERNELS if row.operands == "int8"]
-VNNI = BYTES[0]._replace(
-    instruction=BYTES[0].instruction._replace(feature="")
+VNNI = next(row for row in BYTES if row.instruction.feature == "avx512vnni")
+VNNI = VNNI._replace(
+    instruction=VNNI.instruction._replace(feature="")
 )  # spelled out, so that any CPU runs it
 ROWS = [VNNI, *filter(products.can_run, BYTES)]
 each_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: row.instruction.name)

@@ -8,7 +8,7 @@ from llvmlite import ir
 
 import entrenar as en
 from entrenar import kernels
-from entrenar.kernels import integers, products, winograd
+from entrenar.kernels import amx, compiler, integers, products, winograd
 from support import tiny_model
 
 pytestmark = pytest.mark.usefixtures("several_threads")
@@ -17,7 +17,8 @@ ERRORS = {"float32": 1e-6, "int16": 1e-3, "int8": 0.025}
 TRIPLES = {"x86": "x86_64-unknown-linux-gnu", "aarch64": "aarch64-unknown-linux-gnu"}
 MNEMONICS = ["pmaddwd", "vpdpwssd", "pmaddubsw", "vpdpbusd", "sdot", "smmla"]
 ROWS = products.MICRO_KERNELS
-BEST = products.micro_kernel_for("int16")
+AMX = [row for row in ROWS if row.instruction.feature == "amx-int8"]
+BEST = next(row for row in ROWS if row.operands != "int8" and products.can_run(row) and row not in AMX)
 
 
 def name_of(row):
@@ -88,10 +89,7 @@ def test_every_micro_kernel_that_this_cpu_can_run_equals_the_reference(row, micr
         assert finer < row_errors(ours, a.astype(np.float64) @ b).max() < ERRORS[row.operands]
 
 
-@pytest.mark.skipif(BEST.operands != "int16", reason="This CPU has no integer products.")
-@pytest.mark.parametrize("k", [32, 33, 37, 61, 767, 1601])
-@pytest.mark.parametrize("transposed", [False, True])
-def test_winograds_identity_changes_no_bit_even_where_sums_wrap(k, transposed, micro_kernel):
+def extremes(k):
     a, b = normal(45, k), normal(k, 70)
     a[0], b[:, 0], a[1], b[:, 1] = 3, 5, -3, 0  # the largest sums
     for place in range(k)[:20]:  # the largest values, in both orders and with both signs
@@ -101,7 +99,14 @@ def test_winograds_identity_changes_no_bit_even_where_sums_wrap(k, transposed, m
             1e6,
             -1e6,
         )
-    results = []
+    return a, b
+
+
+@pytest.mark.skipif(BEST.operands != "int16", reason="This CPU has no integer products.")
+@pytest.mark.parametrize("k", [32, 33, 37, 61, 767, 1601])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_winograds_identity_changes_no_bit_even_where_sums_wrap(k, transposed, micro_kernel):
+    (a, b), results = extremes(k), []
     for row in BEST._replace(pieces=integers.pieces), BEST._replace(pieces=winograd.pieces):
         micro_kernel(row)
         results.append(kernels.matmul(a, b.T.copy() if transposed else b, transposed, operands="int16"))
@@ -110,6 +115,25 @@ def test_winograds_identity_changes_no_bit_even_where_sums_wrap(k, transposed, m
         abs(results[0] - a @ b)
         <= 1e-3 * np.outer(np.linalg.norm(a, axis=1), np.linalg.norm(b, axis=0)) + 1e-9
     ).all()
+
+
+@pytest.mark.skipif(not products.can_run(AMX[1]), reason="This CPU has no AMX.")
+@pytest.mark.parametrize("k", [192, 576, 1536])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_four_products_of_bytes_give_the_bits_of_one_in_16(k, transposed, micro_kernel):
+    (a, b), results = extremes(k), []
+    for row in BEST, AMX[1]:
+        micro_kernel(row)
+        results.append(kernels.matmul(a, b.T.copy() if transposed else b, transposed, operands="int16"))
+    np.testing.assert_array_equal(*results)
+    assert np.any(results[0])
+
+
+@pytest.mark.skipif(compiler.SIMD == "NEON", reason="The assembly is x86's.")
+@pytest.mark.parametrize("multiply", [amx._multiply_bytes, amx._multiply_shorts])
+def test_amx_compiles_on_any_x86(multiply):
+    code = multiply.compiled().library.get_asm_str()
+    assert all(name in code for name in ("ldtilecfg", "tdpbssd", "tilerelease"))
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
@@ -122,7 +146,9 @@ def test_what_is_not_finite_spoils_its_own_row(value, operands):
     ).tolist() == [5]
 
 
-@pytest.mark.parametrize("row", [row for row in ROWS if row.instruction.intrinsic], ids=name_of)
+@pytest.mark.parametrize(
+    "row", [row for row in ROWS if row.instruction.intrinsic and row not in AMX], ids=name_of
+)
 def test_every_instruction_compiles_for_its_own_cpu(row):
     instruction = row.instruction
     module, vector = ir.Module(), ir.VectorType(ir.FloatType(), 32)
