@@ -12,9 +12,9 @@ import pytest
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from entrenar import InputError
+from entrenar.base.memory import give_back_memory
 from entrenar.base.spans import Totals
 from entrenar.base.traces import Trace
-from entrenar.distributed import sharding
 from entrenar.distributed.world import World, launched
 from entrenar.efficiency import GpuInfo, meters
 from entrenar.efficiency.budgets import Otlp
@@ -54,7 +54,7 @@ def test_ranks_wait_and_free_memory_without_the_calls_that_windows_lacks(monkeyp
 
     monkeypatch.delattr(os, "sched_yield")
     monkeypatch.setattr(ctypes, "CDLL", os.fspath)  # which refuses None, as Windows does
-    sharding._give_back_memory()
+    give_back_memory()
     assert World(SimpleNamespace(COMM_WORLD=SimpleNamespace(rank=0, size=1, Iallgather=gather))).meet(5) == [
         5
     ]
