@@ -11,6 +11,7 @@ import numpy as np
 
 import entrenar as en
 from entrenar.data.tokenizer import Tokenizer, train_tokenizer
+from entrenar.models.generation import Writing, decode
 
 ROOT = Path(__file__).parents[1]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -63,6 +64,21 @@ def disturb(model, seed=1):
         if parameter.requires_grad:
             parameter.data += rng.normal(0, 0.02, parameter.shape).astype(np.float32)
     return model
+
+
+def forced_logits(model, texts, starts, **limits):
+    """The logits that generation gives, when each text is made to follow from its first tokens."""
+    seen = [[] for _ in texts]
+
+    def row(ids, start, kept):
+        def pick(row, logits):
+            kept.append(logits.copy())
+            return int(ids[start + len(row.tokens)])
+
+        return Writing(np.array(ids[:start]), len(ids) - start, pick)
+
+    list(decode(model, list(map(row, texts, starts, seen)), **limits))
+    return list(map(np.array, seen))
 
 
 def assert_close(ours, theirs, share=1e-4):

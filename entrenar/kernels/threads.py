@@ -23,7 +23,7 @@ from numba.extending import intrinsic
 from ..base.cgroups import cpu_quotas
 from ..base.errors import InputError
 from .compiler import Array, Kernel, helper, kernel
-from .replay import record_call
+from .replay import MERGERS, record_call
 
 # %% ../../nbs/01_kernels/03_threads.ipynb #4166e906
 Board = Annotated[Array, types.Array(types.int64, 1, "C")]
@@ -164,7 +164,7 @@ class _Pool:
                 if not self.closed:
                     self.bell.clear()
 
-    def run(self, launch: Kernel, items: int, grain: int, arguments: tuple[Any, ...]) -> None:
+    def run(self, launch: Kernel, items: int, grain: int, arguments: Any) -> None:
         with self.lock:
             if not self.started:
                 self.start()
@@ -220,20 +220,62 @@ def _bind(_: Any, body: Any, arguments: Any) -> Any:
             inner, compiled.fndesc, compiled.signature, [task.args[0], scratch, *rest]
         )
         inner.ret_void()
+        size = _WORD(context.get_abi_sizeof(packed.type.pointee))
         return context.make_tuple(
-            builder, signature.return_type, [builder.ptrtoint(p, _WORD) for p in (task, packed)]
+            builder, signature.return_type, [*(builder.ptrtoint(p, _WORD) for p in (task, packed)), size]
         )
 
-    return types.UniTuple(types.int64, 2)(body, arguments), generate
+    return types.UniTuple(types.int64, 3)(body, arguments), generate
 
 # %% ../../nbs/01_kernels/03_threads.ipynb #74472216
+_JOB = 128  # words
+_Jobs = Annotated[Array, types.Array(types.int64, 2, "C")]
+
+
+@intrinsic
+def _keep(_: Any, job: Any, packed: Any, size: Any) -> Any:
+    "Copy packed arguments into a job, after its first four words."
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        target = builder.gep(context.make_array(job)(context, builder, values[0]).data, [_WORD(4)])
+        cgutils.raw_memcpy(builder, target, builder.inttoptr(values[1], target.type), values[2], 1)
+        return builder.ptrtoint(target, _WORD)
+
+    return types.int64(job, types.int64, types.int64), generate
+
+
+@kernel
+def _lead_all(board: Board, scratch: int, count: int, _: int, jobs: _Jobs) -> None:
+    for job in jobs[:count]:
+        _lead(board, scratch, job[_FUNCTION], job[_ARGUMENTS], job[_ITEMS], job[_GRAIN])
+
+
+def _launch(launcher: Kernel, items: int, grain: int, arguments: Any) -> None:
+    _pool.run(launcher, items, grain, arguments)
+
+
+def _as_one(launches: list[tuple[Any, ...]]) -> Callable[[], None]:
+    jobs = np.zeros((len(launches), _JOB), np.int64)
+    for job, (launcher, *rest) in zip(jobs, launches):
+        launcher(job, 0, *rest)
+    return lambda: _launch(_lead_all, len(launches), 0, jobs)  # `launches` keeps the arrays alive
+
+
+MERGERS[_launch] = _as_one
+
+# %% ../../nbs/01_kernels/03_threads.ipynb #15a06693
 def parallel(function: Callable[..., None]) -> Callable[..., None]:
     "Turn `function(item, scratch, *arguments)` into `run(items, *arguments, grain=1)`, which covers every item."
     body = helper(function)
 
     def launch(board: Board, scratch: int, items: int, grain: int, arguments: Any) -> None:
-        task, packed = _bind(body, arguments)
-        _lead(board, scratch, task, packed, items, grain)
+        task, packed, size = _bind(body, arguments)
+        if scratch:
+            _lead(board, scratch, task, packed, items, grain)
+        else:
+            assert size <= 8 * (_JOB - 4)
+            board[_FUNCTION], board[_ITEMS], board[_GRAIN] = task, items, grain
+            board[_ARGUMENTS] = _keep(board, packed, size)
 
     launch.__qualname__ = f"{function.__name__}.launch"  # a symbol of its own in the machine code
     signature = (types.int64[::1], *[types.int64] * 3, types.Tuple(body.arguments[2:]))
@@ -241,7 +283,7 @@ def parallel(function: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(function)
     def run(items: int, *arguments: Any, grain: int = 1) -> None:
-        record_call(_pool.run, launcher, items, grain, arguments)
+        record_call(_launch, launcher, items, grain, arguments)
 
     return run
 

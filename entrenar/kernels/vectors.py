@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FLOAT', 'INT', 'FLOATS', 'INTS', 'VECTOR', 'Vector', 'VectorType', 'spread', 'lowering', 'llvm', 'splat', 'sqrt',
            'maximum', 'total', 'largest', 'load', 'load_padded', 'load_one', 'store', 'store_padded', 'emit_load',
-           'prefetch', 'emit_store', 'copy', 'exp', 'transpose']
+           'prefetch', 'prefetch_far', 'emit_prefetch', 'emit_store', 'copy', 'exp', 'transpose']
 
 # %% ../../nbs/01_kernels/01_vectors.ipynb #0391033d
 import operator
@@ -206,10 +206,19 @@ def prefetch(array: Array, at: int) -> None:
     "Start to bring a place into cache. It may lie past the array's end."
 
 
+def prefetch_far(array: Array, at: int) -> None:
+    "The same, only as far as the second-level cache, which can wait for more lines at once."
+
+
 @lowering(prefetch, types.none, types.Array, types.int64)
-def _prefetch(builder: Any, array: Any, at: Any) -> None:
+def emit_prefetch(builder: Any, array: Any, at: Any, level: int = 1) -> None:
     place = builder.bitcast(builder.gep(array.data, [at]), ir.IntType(8).as_pointer())
-    llvm(builder, "prefetch.p0", ir.VoidType(), place, INT(0), INT(3), INT(1))
+    llvm(builder, "prefetch.p0", ir.VoidType(), place, INT(0), INT(4 - level), INT(1))
+
+
+lowering(prefetch_far, types.none, types.Array, types.int64)(
+    lambda b, array, at: emit_prefetch(b, array, at, 2)
+)
 
 
 @lowering(store, types.none, types.Array, types.int64, VECTOR)

@@ -24,7 +24,7 @@ class Layout:
 
     offsets: Array  # where each starts, and where the last ends
     positions: Array  # of each token, within its sequence
-    slots: Sequence[int] | None = None  # each sequence's number in a cache; by default 0, 1, 2, ...
+    slots: Sequence[int] | Array | None = None  # each sequence's number in a cache; by default 0, 1, 2, ...
     shared_prefix: bool = False  # whether all the other sequences go on from the first
 
     @classmethod
@@ -39,7 +39,7 @@ class Layout:
         "Each sequence's slot, its tokens, and the position of the first of them."
         for number, (start, stop) in enumerate(itertools.pairwise(self.offsets.tolist())):
             if start < stop:
-                slot = number if self.slots is None else self.slots[number]
+                slot = number if self.slots is None else int(self.slots[number])
                 yield slot, slice(start, stop), int(self.positions[start])
 
     @functools.cached_property

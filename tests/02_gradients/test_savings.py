@@ -17,7 +17,7 @@ from entrenar.models import blocks, generation
 from entrenar.models.network import ARCHITECTURES
 from entrenar.training import Trainer
 from families import DECODERS
-from support import assert_close, disturb, tiny_model
+from support import assert_close, disturb, forced_logits, tiny_model
 
 RNG = np.random.default_rng(0)
 PREFIX = RNG.integers(300, size=300)  # longer than the families' windows, and than a block of keys
@@ -125,14 +125,11 @@ def test_a_frozen_head_in_slabs_is_the_plain_one(format, monkeypatch):
 @pytest.mark.parametrize("adapter", [None, {}, {"use_dora": True}], ids=["base", "lora", "dora"])
 @pytest.mark.parametrize("kind", DECODERS)
 def test_replayed_generation_gives_the_whole_passs_logits(kind, adapter, monkeypatch):
-    model, made, seen = disturb(ARCHITECTURES[kind](DECODERS[kind])).eval(), [], []
+    model, made = disturb(ARCHITECTURES[kind](DECODERS[kind])).eval(), []
     if adapter is not None:
         disturb(en.lora.apply(model, rank=2, **adapter))
-    monkeypatch.setattr(generation, "Replay", lambda function: made.append(Replay(function)) or made[0])
+    monkeypatch.setattr(generation, "Replay", lambda *given: made.append(Replay(*given)) or made[0])
     ids = [5, 6, 7, 7, 7, *PREFIX[:40].tolist()]  # a repeated token proves nothing about a recording
-    tokens = generation.decode(
-        model, ids[:2], lambda logits: seen.append(logits.copy()) or ids[len(seen) + 1]
-    )
-    assert [next(tokens) for _ in ids[2:]] == ids[2:]
+    [seen] = forced_logits(model, [ids], [2])
     assert_close(seen, model([ids]).numpy()[0, 1:-1])
     assert made[0].trusted

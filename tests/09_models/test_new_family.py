@@ -16,7 +16,7 @@ from entrenar.models.network import ARCHITECTURES
 from entrenar.models.weights import NewWeights, linear
 from entrenar.training import Trainer
 from families import DECODERS
-from support import TINY, assert_close, disturb, tiny_tokenizer
+from support import TINY, assert_close, disturb, forced_logits, tiny_tokenizer
 
 
 class ShortConv(Mixer):
@@ -107,10 +107,9 @@ def test_a_mixer_that_asks_gets_a_shared_prefix(monkeypatch):
 
 def test_cached_generation_is_uncached_and_is_not_replayed(monkeypatch):
     monkeypatch.delattr(generation, "Replay")
-    model, ids, seen = model_of("hybrid"), ROWS[0].tolist(), []
-    tokens = generation.decode(model, ids[:1], lambda logits: seen.append(logits) or ids[len(seen)])
-    assert [next(tokens) for _ in ids[1:]] == ids[1:]
-    assert_close(seen, model([ids]).numpy()[0, :-1])
+    model = model_of("hybrid")
+    for ids, seen in zip(ROWS, forced_logits(model, ROWS, [31] * 3)):  # they go on from copies of one prefix
+        assert_close(seen, model([ids]).numpy()[0, 30:-1])
 
 
 def test_a_feed_forward_part_must_ask_for_a_replay_too():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import entrenar as en
-from entrenar.models.generation import until
+from entrenar.models.sampling import until
 from support import tiny_model
 
 
