@@ -21,6 +21,9 @@ def _moved(value: Any, then: str, now: Path) -> Any:
         return {key: _moved(inner, then, now) for key, inner in value.items()}
     if isinstance(value, list):
         return [_moved(inner, then, now) for inner in value]
+    if isinstance(value, str) and ".py:" in value:
+        file, _, name = value.rpartition(":")
+        return f"{_moved(file, then, now)}:{name}"
     is_path = isinstance(value, str) and os.path.isabs(value)
     for home in (os.path.abspath(now), now.resolve()) if is_path else ():
         with suppress(ValueError):  # on Windows, no path leads to another drive

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ManifestFile', 'Overrides', 'Model', 'Adapter', 'Device', 'Force', 'Json', 'Data', 'CheckRows', 'Exported', 'TYPES',
-           'Reading', 'reads_data']
+           'Reading', 'reads_data', 'Stop', 'GREEDY', 'samples', 'Metrics', 'ScoredTokens', 'listed']
 
 # %% ../../nbs/20_cli/00_options.ipynb #c96774f9
 import functools
@@ -15,7 +15,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..base.types import FILE_TYPES, FLOAT_TYPES, OWN_TYPES
+from ..base.types import FILE_TYPES, FLOAT_TYPES, ON_ANSWERS, OWN_TYPES
 
 # %% ../../nbs/20_cli/00_options.ipynb #2b133f0d
 ManifestFile = Annotated[Path, typer.Argument(metavar="MANIFEST", help="A YAML manifest.")]
@@ -77,20 +77,79 @@ _READING = {
 Reading = dict[str, Any]
 
 
-def reads_data(command: Callable[..., None]) -> Callable[..., None]:
-    "Give a command the flags for reading rows, in place of its parameter `reading`."
+def _with_flags(parameter: str, flags: dict[str, Any], **defaults: Any) -> Callable[..., Any]:
+    "A decorator that gives a command some flags, in place of the `parameter` that gets their values."
 
-    @functools.wraps(command)
-    def with_flags(**arguments: Any) -> None:
-        reading = {name: arguments.pop(name) for name in _READING}
-        if reading["columns"] is not None:
-            reading["columns"] = [name.strip() for name in reading["columns"].split(",")]
-        command(**arguments, reading=reading)
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def with_flags(**arguments: Any) -> None:
+            values = {name: arguments.pop(name) for name in flags}
+            if values.get("columns") is not None:
+                values["columns"] = [name.strip() for name in values["columns"].split(",")]
+            command(**arguments, **{parameter: values})
 
-    own = [p for p in inspect.signature(command).parameters.values() if p.name != "reading"]
-    flags = [
-        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=kind)
-        for name, kind in _READING.items()
-    ]
-    vars(with_flags)["__signature__"] = inspect.Signature([*own, *flags])
-    return with_flags
+        own = [p for p in inspect.signature(command).parameters.values() if p.name != parameter]
+        added = [
+            inspect.Parameter(
+                name, inspect.Parameter.KEYWORD_ONLY, default=defaults.get(name), annotation=kind
+            )
+            for name, kind in flags.items()
+        ]
+        vars(with_flags)["__signature__"] = inspect.Signature([*own, *added])
+        return with_flags
+
+    return decorate
+
+
+reads_data = _with_flags("reading", _READING)
+
+# %% ../../nbs/20_cli/00_options.ipynb #b8716e91
+Stop = Annotated[
+    list[str] | None, typer.Option(help="End an answer before this text. Give it once for each.")
+]
+_SAMPLING = {
+    "max_tokens": Annotated[int, typer.Option(min=1, help="The longest answer.")],
+    "temperature": Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")],
+    "top_p": Annotated[float, typer.Option(help="Sample from the likeliest tokens that make up this share.")],
+    "top_k": Annotated[
+        int, typer.Option(min=0, help="Sample from this many of the likeliest tokens. 0 is all.")
+    ],
+    "min_p": Annotated[
+        float, typer.Option(help="Sample from the tokens with this share of the likeliest one's probability.")
+    ],
+    "repetition_penalty": Annotated[
+        float, typer.Option(help="Above 1, a token that has been seen is less likely.")
+    ],
+    "seed": Annotated[int | None, typer.Option(min=0, help="Make sampling repeat.")],
+    "stop": Stop,
+}
+GREEDY = {
+    "max_tokens": 256,
+    "temperature": 0.0,
+    "top_p": 1.0,
+    "top_k": 0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
+samples = _with_flags("sampling", _SAMPLING, **GREEDY)
+
+# %% ../../nbs/20_cli/00_options.ipynb #9dfec02c
+Metrics = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="M,M...", help=f"Score whole answers, by {', '.join(ON_ANSWERS)} or FILE.py:FUNCTION."
+    ),
+]
+ScoredTokens = Annotated[
+    int | None,
+    typer.Option(
+        min=1, help="The longest answer to wait for. By default 256, or 1.5 times the longest reference."
+    ),
+]
+
+
+def listed(values: list[str] | None) -> list[str]:
+    "A flag's names, whether it was repeated or has commas."
+    return list(
+        dict.fromkeys(filter(None, (name.strip() for value in values or () for name in value.split(","))))
+    )

@@ -39,17 +39,20 @@ class Chunk:
     counts: Counter[str] = field(default_factory=Counter)
     remarks: Remarks = field(default_factory=Remarks)
     said: list[str] = field(default_factory=list)
+    yields: list[int] = field(
+        default_factory=list
+    )  # how many examples each row became; plain text has no rows
 
     def __bytes__(self) -> bytes:
         remarks = list(self.remarks.unused.items()), list(self.remarks.notes.items())
-        head = list(map(len, self.examples)), self.labels, self.counts, remarks, self.said
+        head = list(map(len, self.examples)), self.labels, self.counts, remarks, self.said, self.yields
         return b"".join([json.dumps(head, default=sorted).encode(), b"\n", *self.examples])
 
     @classmethod
     def read(cls, file: IO[bytes]) -> "Chunk":
         "The next chunk in a file. One that is cut short is a `ValueError`."
-        sizes, labels, counts, remarks, said = json.loads(file.readline())
-        chunk = cls(list(map(file.read, sizes)), labels, Counter(counts), said=said)
+        sizes, labels, counts, remarks, said, yields = json.loads(file.readline())
+        chunk = cls(list(map(file.read, sizes)), labels, Counter(counts), said=said, yields=yields)
         if list(map(len, chunk.examples)) != sizes:
             raise ValueError("The chunk is cut short.")
         chunk.remarks.join(*remarks)
@@ -97,15 +100,18 @@ class Chunker:
     def encoder(self) -> PieceEncoder | None:
         return None if self.tokenizer is None else PieceEncoder(self.tokenizer.backend)
 
-    def pairs(self, rows: list[Row], remarks: Remarks) -> Pairs:
-        "Each example of these rows, with its row."
+    def pairs_by_row(self, rows: list[Row], remarks: Remarks) -> Iterator[list[tuple[Row, Example]]]:
         read = [Fields(row, self.ignored) for row in rows]
         for each in read if self.label_by else ():
             each.take(str(self.label_by).strip().lower())
         settings = self.max_length, self.input_column, self.output_column
         for each, examples in zip(read, to_examples(read, self.tokenizer, self.encoder, *settings)):
             remarks.add(each)
-            yield from ((each.row, example) for example in examples)
+            yield [(each.row, example) for example in examples]
+
+    def pairs(self, rows: list[Row], remarks: Remarks) -> Pairs:
+        "Each example of these rows, with its row."
+        return itertools.chain.from_iterable(self.pairs_by_row(rows, remarks))
 
     def label(self, row: Row) -> str:
         return str(row.fields[column_named(self.label_by, row.fields, row.place)]) if self.label_by else ""
@@ -127,7 +133,10 @@ class Chunker:
 
     def __call__(self, rows: list[Row]) -> Chunk:
         chunk = Chunk()
-        return self.pack(self.pairs(rows, chunk.remarks), chunk)
+        for pairs in self.pairs_by_row(rows, chunk.remarks):
+            before = len(chunk.examples)
+            chunk.yields.append(len(self.pack(pairs, chunk).examples) - before)
+        return chunk
 
 # %% ../../nbs/08_data/19_chunks.ipynb #77b49285
 def _windows(pieces: Pairs, start: list[int], length: int) -> Pairs:

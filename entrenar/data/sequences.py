@@ -7,7 +7,7 @@ __all__ = ['Sequences', 'SequenceBatch', 'SequenceDataset']
 
 # %% ../../nbs/08_data/29_sequences.ipynb #f9a46212
 import array
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -88,6 +88,9 @@ class SequenceDataset(TokenDataset):
 
     def __len__(self) -> int:
         return len(self.fields)
+
+    def source_rows(self, rows: Array) -> Iterator[Row]:
+        return (Row(self.fields[row], f"Row {row + 1}") for row in sorted(rows))
 
     def _numbers(self, row: int) -> Array:
         return np.arange(self._starts[row], self._starts[row + 1])

@@ -13,9 +13,9 @@ import mmap
 import tempfile
 import weakref
 from collections import Counter
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,7 @@ from .batches import TokenBatch
 from .caching import cached
 from .chunks import TRAINED, Chunk, Chunker
 from .examples import Example
-from .fields import Remarks
+from .fields import FieldNames, Remarks
 from .reading import Row, Rows, read_rows
 from .tokenizer import Tokenizer
 from .workers import chunks_of
@@ -91,18 +91,32 @@ def _shown(example: Example, tokenizer: Tokenizer | None) -> str:
     )
 
 # %% ../../nbs/08_data/22_tokens.ipynb #a6e64f75
-def _store(chunks: Iterable[Chunk], examples: ExampleFile) -> tuple[Array, Counter[str]]:
-    "Store the chunks' examples and make their remarks. Returns a number for each label, and the counts."
-    labels, codes, counts = array.array("q"), dict[str, int](), Counter[str]()
+def _store(chunks: Iterable[Chunk], examples: ExampleFile) -> tuple[Array, Counter[str], Array]:
+    "Store the chunks' examples and make their remarks. Returns a number for each label, the counts, and each row's yield."
+    labels, yields, codes, counts = array.array("q"), array.array("i"), dict[str, int](), Counter[str]()
     remarks, wait = Remarks(), Wait("Tokenizing rows")
     for chunk in chunks:
         examples.extend(chunk.examples)
         labels.extend(codes.setdefault(label, len(codes)) for label in chunk.labels)
+        yields.extend(chunk.yields)
         counts.update(chunk.counts)
         remarks.join(chunk.remarks.unused.items(), chunk.remarks.notes.items())
         wait.advance(len(chunk.labels) + chunk.counts["dropped"])
     remarks.report()
-    return np.array(labels), counts
+    return np.array(labels), counts, np.array(yields)
+
+# %% ../../nbs/08_data/22_tokens.ipynb #c8f79ba8
+class _Origin(NamedTuple):
+    source: Any  # None if it cannot be read again
+    first: int
+    yields: Array
+
+    def rows(self, examples: Array, reading: dict[str, Any]) -> Iterator[Row]:
+        own = examples[(examples >= self.first) & (examples < self.first + self.yields.sum())] - self.first
+        wanted = set(np.searchsorted(np.cumsum(self.yields), own, side="right").tolist())
+        if wanted and self.source is not None:
+            read = itertools.islice(read_rows(self.source, **reading), max(wanted) + 1)
+            yield from (row for number, row in enumerate(read) if number in wanted)
 
 # %% ../../nbs/08_data/22_tokens.ipynb #990d622b
 class TokenDataset:
@@ -122,8 +136,9 @@ class TokenDataset:
             "limit": limit,
         }
         ignored = [ignore_columns] if isinstance(ignore_columns, str) else list(ignore_columns)
-        self._settings = input_column, output_column, ignored
+        self.field_names = FieldNames(input_column, output_column, ignored)
         self._examples, self.counts = ExampleFile(), Counter(tokens=0, targets=0, cut=0, dropped=0)
+        self._origins: list[_Origin] = []
         if source is not None:
             self.extend(source)
 
@@ -132,9 +147,11 @@ class TokenDataset:
     ) -> Array:
         "Add more rows. Returns a number for each that stands for the value of its field `label_by`."
         source = Rows(source, **self._reading) if names_files(source) else source
-        chunker = Chunker(self.tokenizer, self.max_length, self.vocab_size, *self._settings, label_by)
+        chunker = Chunker(self.tokenizer, self.max_length, self.vocab_size, *self.field_names, label_by)
         with closing(self._chunks(source, chunker)) as chunks:
-            labels, counts = _store(chunks, self._examples)
+            labels, counts, yields = _store(chunks, self._examples)
+        again = yields.sum() == len(labels) and not isinstance(source, Iterator)
+        self._origins.append(_Origin(source if again else None, len(self) - len(labels), yields))
         self.counts.update(counts)
         _report(source if isinstance(source, Rows) else None, len(labels), counts, self.max_length)
         return labels
@@ -142,6 +159,10 @@ class TokenDataset:
     def _chunks(self, source: Any, chunker: Chunker) -> Generator[Chunk, None, None]:
         chunks = chunks_of(read_rows(source, **self._reading), chunker)
         return cached(source, chunker, chunks) if isinstance(source, Rows) else chunks
+
+    def source_rows(self, rows: Array) -> Iterator[Row]:
+        "What these rows were made from, in the order of the files. Plain text and an iterator's rows are left out."
+        return (row for origin in self._origins for row in origin.rows(rows, self._reading))
 
     def __len__(self) -> int:
         return len(self._examples)

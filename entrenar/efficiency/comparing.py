@@ -6,20 +6,28 @@
 __all__ = ['quality_of', 'Comparison', 'compare']
 
 # %% ../../nbs/15_efficiency/05_comparing.ipynb #aab7a036
+import json
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Annotated, Any
 
 import pydantic
 
-from ..base.errors import InputError, clock, near, printable, suggest
-from ..base.files import PathLike, parse_settings
-from .benchmark import CostPerformanceBenchmark, aligned, dollars, joules
+from ..base.errors import InputError, aligned, clock, near, printable, relying_on, suggest
+from ..base.files import PathLike, parse_settings, read_text
+from ..base.moving import relocated
+from ..base.yaml_text import Document, flattened
+from .benchmark import CostPerformanceBenchmark, dollars, joules
 from .devices import ModelParadigm, device_from
 from .frontier import BenchmarkEntry
 from .metrics import CostMetrics, EnergyMetrics
-from ..monitor.run import Run
+from ..evaluation.comparing import metrics_in
+from ..monitor.plots import as_shown
+from ..monitor.run import Run, is_per_token
 
 # %% ../../nbs/15_efficiency/05_comparing.ipynb #da9a90ec
 _AS_QUALITY: dict[str, tuple[str, Callable[[float], float]]] = {
@@ -29,15 +37,25 @@ _AS_QUALITY: dict[str, tuple[str, Callable[[float], float]]] = {
 } | dict.fromkeys(("mae", "mse", "rmse"), ("1 / (1 + {})", lambda x: 1 / (1 + x)))
 
 
+def _parts(metric: str) -> tuple[str, str]:
+    "The rows that a score in a summary is from, and its own name."
+    split, name = re.findall("(?s)^(?:quantized_)?(?:(val|test)_)?(.*)", metric)[0]
+    return split, name
+
+
 def quality_of(metric: str, value: float) -> tuple[str, float]:
     "A score as a quality, and the formula for it. A score that is not finite has none."
-    formula, function = _AS_QUALITY.get(metric.rpartition("_")[2], ("{}", float))
+    formula, function = _AS_QUALITY.get(_parts(metric)[1], _AS_QUALITY["r2"] if value < 0 else ("{}", float))
     return formula.format(metric), function(value) if math.isfinite(value) else 0.0
 
 
-def _choose_metric(finals: Sequence[dict[str, Any]], wanted: str | None) -> str:
+def _choose_metric(
+    finals: Sequence[dict[str, Any]], wanted: str | None, on_answers: Iterable[str] = ()
+) -> str:
     shared = set.intersection(*map(set, finals))
-    names = [wanted.lower()] if wanted else ["accuracy", "r2", "loss"]
+    names = [*on_answers, "accuracy", "r2", "loss"]
+    if wanted:
+        names = [wanted, wanted.lower().replace("token_accuracy", "accuracy"), wanted.lower()]
     for key in (split + name for split in ("test_", "val_", "") for name in names):
         if key in shared:
             return key
@@ -53,7 +71,7 @@ def _differing(summaries: dict[str, dict[str, Any]], key: Callable[[dict[str, An
 
 
 def _warnings(summaries: dict[str, dict[str, Any]], metric: str) -> Iterator[str]:
-    split = metric.removeprefix("quantized_").rpartition("_")[0]
+    split = _parts(metric)[0]
 
     def rows(summary: dict[str, Any]) -> object:
         return summary["scored_on"].get(split) if split else (summary.get("inputs"), summary["scored_on"])
@@ -70,6 +88,39 @@ def _warnings(summaries: dict[str, dict[str, Any]], metric: str) -> Iterator[str
     if _differing(summaries, lambda summary: summary["energy"]["source"]):
         yield "The energy figures come from different sources."
 
+# %% ../../nbs/15_efficiency/05_comparing.ipynb #368915c5
+_LABELS = {"name", "version", "description", "output.dir"}
+
+
+def _settings_of(folder: str) -> dict[str, Any]:
+    def typed(value: Any) -> Any:
+        with suppress(ValueError, TypeError, RecursionError):
+            return json.loads(value)
+        return near(value) if isinstance(value, str) else value
+
+    path = Path(folder, "manifest.yaml")
+    values = relocated(Document(read_text(path, 1_000_000), path).value, path) if path.is_file() else {}
+    return {key: typed(value) for key, value in flattened(values) if key not in _LABELS}
+
+
+def _differing_settings(runs: Iterable[str]) -> dict[str, dict[str, Any]]:
+    found = {name: _settings_of(name) for name in runs}
+    keys = dict.fromkeys(key for own in found.values() for key in own)
+    differing = [key for key in keys if len({repr(own.get(key)) for own in found.values()}) > 1]
+    return {name: {key: own.get(key) for key in differing} for name, own in found.items()}
+
+
+def _settings_table(settings: dict[str, dict[str, Any]]) -> list[str]:
+    if not (keys := list(next(iter(settings.values()), {}))):
+        return []
+    cells = [["settings that differ", *keys]]
+    cells += [
+        [name, *("-" if own.get(key) is None else str(own[key])[-60:] for key in keys)]
+        for name, own in settings.items()
+    ]
+    tables = aligned(cells), aligned(list(zip(*cells)))
+    return [min(tables, key=lambda table: max(100, *map(len, table.splitlines()))), ""]
+
 # %% ../../nbs/15_efficiency/05_comparing.ipynb #9fe58941
 @dataclass(repr=False)
 class Comparison(CostPerformanceBenchmark):
@@ -79,31 +130,43 @@ class Comparison(CostPerformanceBenchmark):
     quality: str = ""
     warnings: list[str] = field(default_factory=list)
     summaries: dict[str, dict[str, Any]] = field(default_factory=dict)
+    settings: dict[str, dict[str, Any]] = field(default_factory=dict)  # those that differ, for each run
 
     def _row(self, entry: BenchmarkEntry) -> dict[str, Any]:
         summary = self.summaries.get(entry.run_id, {})
         score = float(summary.get("final", {}).get(self.metric, math.nan))
         more = ("seconds", "peak_memory_bytes", "trainable_parameters")
-        return super()._row(entry) | {self.metric: score} | {key: summary.get(key, math.nan) for key in more}
+        found = {self.metric: score} | {key: summary.get(key, math.nan) for key in more}
+        return super()._row(entry) | found | {"settings": self.settings.get(entry.run_id, {})}
+
+    def _shown(self, text: str) -> str:
+        [name] = as_shown({self.metric: 1}, any(map(is_per_token, self.summaries.values())))
+        return text.replace(self.metric, name)
 
     def _notes(self) -> list[str]:
         costs = [summary["cost"] for summary in self.summaries.values()]
         rates = {dollars(cost["rate_per_hour_usd"]) for cost in costs if cost.get("rate_source") == "assumed"}
-        notes = [f"* On the Pareto frontier of quality, cost and energy. Quality is {self.quality}."]
+        notes = [
+            f"* On the Pareto frontier of quality, cost and energy. Quality is {self._shown(self.quality)}."
+        ]
         if assumed := " or ".join(sorted(rates)):
             notes.append(f"A rate of {assumed} an hour is assumed. Set monitoring.cost.rate_per_hour_usd.")
         return notes + [f"Warning: {warning}" for warning in self.warnings]
 
     def __repr__(self) -> str:
         "The runs from the best quality down, with a star on the frontier."
-        lines = [["", "run", "paradigm", self.metric, "quality", "time", "memory", "cost", "energy"]]
-        for row, entry in sorted(zip(self.rows(), self), key=lambda pair: -pair[1].quality_score):
+        lines = [
+            ["", "run", "paradigm", self._shown(self.metric), "quality", "time", "memory", "cost", "energy"]
+        ]
+        ranked = sorted(zip(self.rows(), self), key=lambda pair: -pair[1].quality_score)
+        for row, entry in ranked:
             lines.append([
                 "*" * row["pareto"], entry.run_id, row["paradigm"], f"{row[self.metric]:.4f}", f"{entry.quality_score:.4f}",
                 clock(entry.cost.device_hours * 3600), f"{row['peak_memory_bytes'] / 1e9:.2f} GB",
                 dollars(entry.cost.total_cost_usd), joules(entry.energy),
             ])  # fmt: skip
-        return printable("\n".join([aligned(lines, left=3), "", *self._notes()]))
+        settings = _settings_table({entry.run_id: row["settings"] for row, entry in ranked})
+        return printable("\n".join([aligned(lines, left=3), "", *settings, *self._notes()]))
 
 # %% ../../nbs/15_efficiency/05_comparing.ipynb #bb61cbc7
 def _entry(name: str, summary: dict[str, Any], metric: str) -> BenchmarkEntry:
@@ -146,10 +209,17 @@ def _finished(runs: Iterable[PathLike]) -> tuple[dict[str, dict[str, Any]], list
     return summaries, left_out
 
 
+def _on_answers(summaries: dict[str, dict[str, Any]]) -> list[str]:
+    with relying_on(f"{(first := next(iter(summaries)))}/summary.json"):
+        return metrics_in(summaries[first].get("task_scores", {}).get("tuned", {}))
+
+
 def compare(runs: Iterable[PathLike], metric: str | None = None) -> Comparison:
-    "Compare completed runs by `metric`, such as `f1` or `val_loss`. By default it is accuracy, or else R², or else the loss."
+    "Compare completed runs by `metric`, such as `f1` or `val_loss`. By default it is a task metric, or else accuracy, R² or the loss."
     summaries, left_out = _finished([runs] if isinstance(runs, PathLike) else runs)
-    metric = _choose_metric([summary["final"] for summary in summaries.values()], metric)
+    metric = _choose_metric(
+        [summary["final"] for summary in summaries.values()], metric, _on_answers(summaries)
+    )
     entries = []
     for name, summary in summaries.items():
         try:
@@ -158,5 +228,8 @@ def compare(runs: Iterable[PathLike], metric: str | None = None) -> Comparison:
             raise InputError(
                 f"{name}/summary.json is damaged ({str(error)[:200]}). Leave that run out."
             ) from None
-    formula, _ = quality_of(metric, 1)
-    return Comparison(entries, metric, formula, [*left_out, *_warnings(summaries, metric)], summaries)
+    formula, _ = quality_of(
+        metric, min(1, *(float(summary["final"][metric]) for summary in summaries.values()))
+    )
+    warnings = [*left_out, *_warnings(summaries, metric)]
+    return Comparison(entries, metric, formula, warnings, summaries, _differing_settings(summaries))

@@ -13,10 +13,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from ..base.errors import aligned
 from ..base.files import PathLike
 from ..base.spans import SPANS_PER_STEP, covered, critical_path
 from ..base.traces import Span, Trace, read_traces
-from .benchmark import aligned
 
 # %% ../../nbs/15_efficiency/06_profiles.ipynb #d92e90de
 def own_times(spans: Sequence[Span]) -> Iterator[tuple[Span, int]]:

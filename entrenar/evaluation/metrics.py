@@ -123,4 +123,4 @@ def r2(labels: Array, outputs: Array) -> float:
 
 METRICS: dict[str, Callable[[Array, Array], float]] = {
     score.__name__: score for score in (accuracy, precision, recall, f1, auc, mae, rmse, r2)
-}
+} | {"token_accuracy": accuracy}

@@ -23,6 +23,7 @@ from entrenar.kernels.compiler import (
     OutRows,
     Rows,
     helper,
+    inline,
     named,
 )
 from .integers import joined
@@ -139,7 +140,8 @@ Flat = Annotated[Array, types.Array(types.uint8, 1, "C", readonly=True)]
 
 @helper
 def _add_strip(
-    scratch: Scratch, x: Rows, count: int, depth: int, data: Bytes, code: Ints, top: int, rows: int, later: Flat, sums: OutRows, column: int
+    scratch: Scratch, x: Rows, count: int, depth: int, data: Bytes, code: Ints, top: int, rows: int,
+    later: Flat, sums: OutRows, column: int
 ) -> None:  # fmt: skip
     padded = x.shape[1] // count
     share = len(later) // (len(x) * -(-padded // DEPTH))
@@ -158,7 +160,8 @@ def _add_strip(
 # %% ../../nbs/01_kernels/14_dots.ipynb #6550060c
 @parallel
 def _dots(
-    item: int, scratch: Scratch, x: Rows, depth: int, data: Bytes, flat: Flat, code: Ints, height: int, scale: float, add: bool, out: OutRows
+    item: int, scratch: Scratch, x: Rows, depth: int, data: Bytes, flat: Flat, code: Ints,
+    height: int, scale: float, add: bool, out: OutRows
 ) -> None:  # fmt: skip
     top, rows, count = item * height, min(height, out.shape[1] - item * height), GROUP if len(out) > 1 else 1
     sums, size = carve(scratch, TILE * DEPTH, len(x) * count, (rows // WIDTH + 2) * WIDTH), data.shape[1]
@@ -203,19 +206,29 @@ lowering(_total, types.float32, _SUMS)(lambda b, sums: b.extract_element(_totals
 def one_row_kernel(name: str, get: Callable[..., Any], runs: int, size: int) -> Callable[..., None]:
     "For blocks of `runs` runs in `size` bytes, which `get(row, at, run)` decodes."
 
+    def part(x: Floats, first: Flat, second: Flat, start: int, stop: int) -> tuple[Any, Any]:
+        a = b = _filled(0)
+        for block in range(start, stop):
+            for line in range(0, 2 * size, 64):
+                prefetch_far(first, 2 * block * size + line + AHEAD)
+            for run in range(runs):
+                a = _add_run(a, get(first, block * size, run), x, (block * runs + run) * 32)
+                b = _add_run(b, get(second, block * size, run), x, (block * runs + run) * 32)
+        return _total(a), _total(b)
+
+    sums_of, step = inline(named(part, name)), DEPTH // (32 * runs)
+
     def dot(item: int, _: Scratch, x: Floats, data: Bytes, height: int, out: OutRows) -> None:
         for i in range(item * height, min(item * height + height, len(data)), 2):
-            other = min(i + 1, len(data) - 1)
-            first, second, upper, lower = data[i], data[other], np.float32(0), np.float32(0)
-            for start in range(0, len(x) // (32 * runs), DEPTH // (32 * runs)):
-                a = b = _filled(0)
-                for block in range(start, min(start + DEPTH // (32 * runs), len(x) // (32 * runs))):
-                    for line in range(0, 2 * size, 64):
-                        prefetch_far(first, 2 * block * size + line + AHEAD)
-                    for run in range(runs):
-                        a = _add_run(a, get(first, block * size, run), x, (block * runs + run) * 32)
-                        b = _add_run(b, get(second, block * size, run), x, (block * runs + run) * 32)
-                upper, lower = upper + _total(a), lower + _total(b)
+            other, blocks, upper, lower = (
+                min(i + 1, len(data) - 1),
+                len(x) // (32 * runs),
+                np.float32(0),
+                np.float32(0),
+            )
+            for start in range(0, blocks, step):
+                a, b = sums_of(x, data[i], data[other], start, min(start + step, blocks))
+                upper, lower = upper + a, lower + b
             out[0, other], out[0, i] = lower, upper
 
     return parallel(named(dot, name))

@@ -286,8 +286,8 @@ def matmul(
     "`scale * a @ b`, or `scale * a @ b.T`, added to any `add_to`. The product of the pair `plus`, transposed alike, is added too."
     m, k, n = sizes_of(a := np.asarray(a, np.float32), b, transposed, add_to)
     if transposed and m * k * n and pinned.get():
-        out = _one_way(a, Stored.of(b), scale, add_to, operands)
-        return matmul(*plus, transposed, add_to=out) if plus else out
+        found = _one_way(a, Stored.of(b), scale, add_to, operands)
+        return matmul(*plus, transposed, add_to=found) if plus else found
     if (out := _without_blocks(a, b, transposed, m, k, n)) is None:
         out = np.empty((m, n), np.float32) if add_to is None else add_to
         operands = operands if operands and min(m, k, n) >= 32 else "float32"

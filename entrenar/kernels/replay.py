@@ -54,7 +54,8 @@ MERGERS: dict[Callable[..., Any], Callable[[list[tuple[Any, ...]]], Callable[[],
 def _merged(calls: Calls) -> Calls:
     merged: Calls = []
     for merge, run in itertools.groupby(calls, lambda call: MERGERS.get(call[0])):
-        merged += [(merge([arguments for _, arguments in run]), ())] if merge else run
+        alike = list(run)
+        merged += [(merge([arguments for _, arguments in alike]), ())] if merge else alike
     return merged
 
 # %% ../../nbs/01_kernels/02_replay.ipynb #76c36777
@@ -63,7 +64,8 @@ class Replay:
 
     def __init__(self, function: Callable[[], Array], like: "Replay | None" = None) -> None:
         "`like` is a replay of the same function on arrays of other sizes, whose verdict holds for this one."
-        self.function, self.trusted = function, bool(like and like.trusted)
+        self.function = function
+        self.trusted: bool = bool(like and like.trusted)
         self._calls: Calls | None = None if like and like._calls is None else []
 
     def __call__(self, label: object) -> Array:

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Number', 'Name', 'Several', 'Count', 'Whole', 'Positive', 'Amount', 'Fraction', 'Share', 'Duration', 'Location',
-           'Locations', 'Names', 'MetricName', 'Metric', 'Mode', 'TaskName', 'device_name', 'aliases', 'seconds_in',
-           'section_in', 'Section', 'Switch']
+           'Locations', 'Names', 'MetricName', 'FUNCTION', 'Metric', 'Mode', 'TaskName', 'device_name', 'aliases',
+           'seconds_in', 'section_in', 'Section', 'Switch']
 
 # %% ../../nbs/18_manifest/01_fields.ipynb #d56eb2a1
 import os
@@ -82,10 +82,21 @@ def _locations(value: Any, check: Any) -> Any:
 Locations = Annotated[Location | Annotated[list[Location], Field(min_length=1)], WrapValidator(_locations)]
 Names = Annotated[list[str], Several]
 MetricName: Any = Literal[*dict.fromkeys(name for task in TASKS.values() for name in task.metrics)]
+FUNCTION = r"[^\x00]{1,4000}\.py:[^\W\d]\w*"
+
+
+def _metric(value: Any, check: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(FUNCTION, value.strip()):
+        return value.strip()
+    name = _name(value).removeprefix("val_") if isinstance(value, str) else value
+    return check("r2" if name == "r²" else name)
+
+
+_ANY_METRIC = {
+    "anyOf": [{"enum": list(typing.get_args(MetricName))}, {"type": "string", "pattern": r"\.py:\w+$"}]
+}
 Metric = Annotated[
-    MetricName,
-    BeforeValidator(lambda v: v.removeprefix("val_") if isinstance(v, str) else v),
-    aliases(**{"r²": "r2"}),
+    MetricName, WrapValidator(_metric), pydantic.PlainSerializer(str), pydantic.WithJsonSchema(_ANY_METRIC)
 ]
 Mode = Annotated[Literal["min", "max"], Name]
 _BuiltInTask: Any = Literal[*TASKS]

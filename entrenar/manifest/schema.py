@@ -8,8 +8,10 @@ __all__ = ['ALERTS', 'FileType', 'Version', 'VARIANTS', 'Tracking', 'Alert', 'Co
 
 # %% ../../nbs/18_manifest/07_schema.ipynb #90086e90
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
+import pydantic
 import yaml
 from pydantic import BeforeValidator, Field
 
@@ -108,6 +110,25 @@ class Manifest(Section):
     training: Training = Field(default_factory=Training)
     monitoring: Monitoring = Field(default_factory=Monitoring)
     output: Output = Field(default_factory=Output)
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _name_functions_in_full(cls, given: Any) -> Any:
+        "A function among the validation's metrics may be watched under its name alone."
+        with suppress(AttributeError, LookupError, TypeError):
+            listed = given["training"]["validation"]["metrics"]
+            places = {
+                each.rpartition(":")[2]: each for each in ([listed] if isinstance(listed, str) else listed)
+            }
+            for watcher in (
+                given.get("scheduler"),
+                *map(given["training"].get, ["checkpoint", "early_stopping"]),
+            ):
+                if isinstance(watcher, dict) and (
+                    place := places.get(str(watcher.get("metric")).removeprefix("val_"))
+                ):
+                    watcher["metric"] = place
+        return given
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(self.to_yaml())

@@ -8,6 +8,8 @@ __all__ = ['TASKS', 'TaskEntry', 'home_of']
 # %% ../../nbs/18_manifest/00_tasks.ipynb #c11cee27
 from dataclasses import dataclass
 
+from ..base.types import ON_ANSWERS
+
 # %% ../../nbs/18_manifest/00_tasks.ipynb #8b76283e
 @dataclass(frozen=True)
 class TaskEntry:
@@ -30,7 +32,7 @@ TASKS = {
     "causal_lm": TaskEntry(
         {"decoder": "entrenar.run.tasks.text:TextTask"},
         "a language model. Choose one as the source, or use type: transformer",
-        ("loss", "perplexity", "accuracy"),
+        ("loss", "perplexity", "token_accuracy", "accuracy", *ON_ANSWERS),
     ),
     "classification": TaskEntry(_PREDICTORS, _A_PREDICTOR, _FOR_CLASSES, ("accuracy",), has_classes=True),
     "regression": TaskEntry(_PREDICTORS, _A_PREDICTOR, ("loss", "mae", "rmse", "r2"), ("mae", "r2")),

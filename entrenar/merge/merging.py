@@ -25,9 +25,9 @@ from .methods import METHODS, Method, method_named
 from .parents import Adapter, Parent, adapted, as_model, base_of, open_reference, open_tokenizer
 from .plan import check_counts, made_alike, planned_model
 from .recipes import Recipe, idle_parameters, read_recipe
-from .search import Evaluator, rounded, search_values, searched_names, with_values
+from .search import Evaluator, cost_of, rounded, search_values, searched_names, with_values
 from .vocabulary import Vocabulary, choose_template, realign, shared_vocabulary, tokenizer_in
-from .writing import card, check_output, check_room, loss_table, write
+from .writing import card, check_output, check_room, tables, write
 
 # %% ../../nbs/12_merge/10_merging.ipynb #8658a37a
 def _sources(
@@ -175,22 +175,25 @@ def _idle_filters(recipe: Recipe, inputs: Sequence[Parent | Adapter]) -> Iterato
 
 # %% ../../nbs/12_merge/10_merging.ipynb #5222d2dc
 def _evaluated(
-    job: _Job, recipe: Recipe, files: Sequence[Rows], search: bool
-) -> tuple[Recipe, dict[str, float], list[dict[str, float]]]:
-    "The recipe to use, the numbers chosen for it, and the losses of each input and of the result."
+    job: _Job, recipe: Recipe, files: Sequence[Rows], search: bool, *scoring: Any
+) -> tuple[Recipe, dict[str, float], list[dict[str, dict[str, float]]]]:
+    "The recipe to use, the numbers chosen for it, and the measures of each input and of the result."
     first = job.runnable(job.inputs[0])
     vocabulary = replace(job.vocabulary, folder=job.vocabulary.folder or tokenizer_in(first.folders))
-    evaluator = Evaluator(files, vocabulary, first)
-    known = dict[str, dict[str, float]]()
+    evaluator = Evaluator(files, vocabulary, first, *scoring)
+    known = dict[str, dict[str, dict[str, float]]]()
 
     def trial(candidate: Recipe, values: dict[str, float]) -> float:
         if (key := candidate.to_yaml()) not in known:
             result, _ = job.build(candidate)
-            known[key] = evaluator.losses(job.runnable(result, recipe.out_dtype or recipe.dtype))
+            known[key] = evaluator.measures(job.runnable(result, recipe.out_dtype or recipe.dtype))
             if search:
                 tried = ", ".join(f"{value:.4g}" for value in values.values()) or "the recipe as given"
-                say(f"Tried {tried}: loss {fmean(known[key].values()):.4f}")
-        return fmean(known[key].values())
+                say(
+                    f"Tried {tried}: "
+                    + ", ".join(f"{name} {fmean(x.values()):.4f}" for name, x in known[key].items())
+                )
+        return cost_of(known[key])
 
     as_given, chosen = trial(recipe, {}), {}
     if search:
@@ -199,7 +202,7 @@ def _evaluated(
         best = with_values(recipe, values)
         if not as_given < trial(best, values):
             recipe, chosen = best, values
-    of_inputs = [evaluator.losses(job.runnable(found)) for found in job.inputs]
+    of_inputs = [evaluator.measures(job.runnable(found)) for found in job.inputs]
     return recipe, chosen, [*of_inputs, known[recipe.to_yaml()]]
 
 # %% ../../nbs/12_merge/10_merging.ipynb #37536074
@@ -212,18 +215,28 @@ class Merged:
     losses: dict[str, dict[str, float]] = field(default_factory=dict)  # by model and file; the result is last
     chosen: dict[str, float] = field(default_factory=dict)  # by a search: `t`, or each model's weight
     kept: float | None = None  # for an adapter: the share of the update's squared norm that its rank holds
+    scores: dict[str, dict[str, dict[str, float]]] = field(
+        default_factory=dict
+    )  # as the losses, for each metric
 
     def __repr__(self) -> str:
-        losses = [loss_table(self.losses)] if self.losses else []
+        losses = filter(None, [tables(self.losses, self.scores)])
         return printable("\n".join([f"Merged into {near(self.path)}, by:\n", self.recipe, *losses]))
 
 # %% ../../nbs/12_merge/10_merging.ipynb #24eba420
+def _check_data(files: Sequence[Rows], searches: Any, scores: Any) -> None:
+    if not files and (searches or scores):
+        raise InputError(
+            f"{'--search' if searches else '--metrics'} needs rows to measure on. Add --data FILE."
+        )
+
+
 @np.errstate(all="ignore")  # what is not finite is refused by name when it is written
 def merge_models(
     source: PathLike | Mapping[str, Any] | Sequence[PathLike], output: PathLike, *, method: str | None = None,
     base: PathLike | None = None, weights: Sequence[float] | None = None, dtype: str | None = None,
     rank: int | None = None, seed: int = 0, data: PathLike | Sequence[PathLike | Rows] = (), search: bool = False,
-    force: bool = False, **parameters: Any,
+    force: bool = False, metrics: Sequence[Any] = (), max_tokens: int | None = None, **parameters: Any,
 ) -> Merged:  # fmt: skip
     "Merge a list of models or adapters by `method`, or follow a recipe: a mergekit YAML file, or a dictionary."
     named = {"method": method, "base": base, "weights": weights, "dtype": dtype}
@@ -232,8 +245,7 @@ def merge_models(
     files = [each if isinstance(each, Rows) else Rows(each) for each in given.values()]
     if seed < 0 or (rank is not None and rank < 1):
         raise InputError("The seed must be at least 0, and the rank at least 1.")
-    if search and searched_names(recipe) and not files:
-        raise InputError("--search needs rows to measure the loss on. Add --data FILE.")
+    _check_data(files, search and searched_names(recipe), metrics or max_tokens)
     read_too = [file for rows in files for file in present(rows.source)]
     check_output(output, [*read, *read_too, *filter(os.path.exists, recipe.references())], force)
     job = _Job(recipe, Path(read[0]).parent if read else Path(), rank, seed)
@@ -241,17 +253,19 @@ def merge_models(
     check_output(output, list(filter(None, [*sources, *(a.base for a in job.adapters)])), force)
     for sentence in sorted({*idle_parameters(recipe), *_idle_filters(recipe, job.inputs)}):
         say(f"Warning: {sentence}")
-    losses, chosen = {}, dict[str, float]()
+    scores, chosen = {}, dict[str, float]()
     if files:
         check_room(job.build(recipe)[0], output)
-        recipe, chosen, found = _evaluated(job, recipe, files, search)
-        losses = dict(zip([*(each.name for each in job.inputs), str(output)], found))
+        recipe, chosen, found = _evaluated(job, recipe, files, search, metrics, max_tokens)
+        names = [*(each.name for each in job.inputs), str(output)]
+        scores = {key: {name: own[key] for name, own in zip(names, found)} for key in found[-1]}
+    losses = scores.pop("loss", {})
     result, kept = job.build(recipe)
     options = f"--seed {seed}" + f" --rank {rank}" * bool(rank)
     library = "transformers" if kept is None else "peft"
-    readme = card(recipe, recipe.references(), options, losses, library)
+    readme = card(recipe, recipe.references(), options, losses, library, scores)
     write(result, job.vocabulary, recipe, readme, output, force)
-    return Merged(Path(output), recipe.to_yaml(), losses, chosen, kept)
+    return Merged(Path(output), recipe.to_yaml(), losses, chosen, kept, scores)
 
 # %% ../../nbs/12_merge/10_merging.ipynb #58089eda
 def extract_adapter(

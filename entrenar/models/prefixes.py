@@ -6,6 +6,7 @@
 __all__ = ['LEAST_SAVED', 'DEEPEST', 'Node', 'leaves_of']
 
 # %% ../../nbs/09_models/09_prefixes.ipynb #2f8d3106
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -42,11 +43,15 @@ def _in_common(a: Array, b: Array) -> int:
     return int(np.append(a[:length] != b[:length], True).argmax())
 
 
+def _token_at(prompts: Sequence[Array], position: int, number: int) -> list[int]:
+    return prompts[number][position : position + 1].tolist()
+
+
 def leaves_of(prompts: Sequence[Array]) -> list[Node]:
     "A leaf for each prompt. They keep their order, except that those under one node come together."
     order = sorted(range(len(prompts)), key=lambda i: prompts[i].astype(">u4").tobytes())
     groups: list[tuple[list[int], Node | None, tuple[int, ...]]] = [(order, None, ())] if order else []
-    leaves = {}
+    leaves: dict[tuple[int, ...], Node] = {}
     while groups:
         group, parent, path = groups.pop()
         common = _in_common(prompts[group[0]], prompts[group[-1]])
@@ -54,9 +59,7 @@ def leaves_of(prompts: Sequence[Array]) -> list[Node]:
             path
         ) < DEEPEST:
             parent, path = Node(prompts[group[0]][:common], parent), (*path, min(group))
-        for following, members in itertools.groupby(
-            group, lambda i: prompts[i][common : common + 1].tolist()
-        ):  # noqa: B023
+        for following, members in itertools.groupby(group, functools.partial(_token_at, prompts, common)):
             if following:
                 groups.append((list(members), parent, path))
             else:

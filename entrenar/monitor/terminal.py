@@ -22,7 +22,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..base.errors import clock, printable, relying_on
-from .run import Record, Run, facts, find_process, scores
+from .run import Record, Run, facts, find_process, is_per_token, scores
 from .snapshot import epoch_table
 
 # %% ../../nbs/14_monitor/04_terminal.ipynb #e85f98c4
@@ -54,7 +54,7 @@ def _progress(run: Run, summary: dict[str, Any]) -> dict[str, str]:
     }
     lines["loss"] = f"{steps[-1]['loss']:.4f}  {sparkline([step['loss'] for step in steps], 50)}"
     if validations := run.validations:
-        lines["validation"] = scores(validations[-1])
+        lines["validation"] = scores(validations[-1], is_per_token(summary))
     if run.status == "running":
         lines["time left"] = clock(left if total else max(0, summary["deadline"] - time.time()))
         with suppress(psutil.Error, AttributeError):

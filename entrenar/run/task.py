@@ -20,6 +20,7 @@ from ..data.tables import Table
 from ..data.tokens import TokenDataset
 from ..evaluation.objective import Objective
 from ..kernels import Array
+from ..manifest.metrics import metrics_for
 from ..manifest.rules import new_kind, task_faults
 from ..manifest.schema import Manifest
 from ..manifest.tasks import home_of
@@ -70,6 +71,13 @@ class Task(ABC):
         "Make a teacher ready for the rows."
         raise InputError(f"distillation: does not suit {self.m.model.task}. Remove it.")
 
+    def metrics(self, rows: Any) -> list[Any]:
+        "What to score some held-out rows by, as `evaluate` takes it."
+        return list(metrics_for(self.m))
+
+    def check_metrics(self, model: Any, rows: Mapping[str, Array]) -> None:  # noqa: B027
+        "Refuse now what would fail when the `val` or `test` rows are scored."
+
     def finish(self, model: Any, held_out: Mapping[str, Loader]) -> dict[str, Any]:
         "Make a trained model ready to save. Returns any more results for the summary."
         return {}
@@ -78,21 +86,23 @@ class Task(ABC):
         "Some of these rows, to check an export on."
         return None
 
+    def export_metrics(self, rows: Array) -> list[Any]:
+        "What to score an export by, on some of these rows."
+        return []
+
     @classmethod
     def score(cls, model: Any, rows: Rows, run: Manifest, reading: dict[str, Any]) -> dict[str, float]:
-        "For `eval`: a model's loss and metrics. `reading` has the flags that say which fields to use."
+        "For `eval`: a model's loss and metrics. `reading` has the flags that say which fields to use, and any `metrics`."
         raise InputError(f"A model for {run.model.task} is scored only as it trains. Set data.test.")
 
     @classmethod
     def predictor(cls, model: Any, source: str, reading: dict[str, Any]) -> Callable[[Table], Iterable[Any]]:
         "For `predict`: a function that gives a prediction for each row of a table."
-        raise InputError(
-            f"{source} is a language model, and predicts no class or number. Use `entrenar generate`."
-        )
+        raise InputError(f"{source} predicts no class or number.")
 
     @classmethod
-    def export_check(cls, model: Any, run: Manifest) -> Callable[[Iterable[Any]], TokenDataset] | None:
-        "For `export`: a function that makes rows into a dataset to check on, if the check takes rows."
+    def export_check(cls, model: Any, run: Manifest) -> Callable[..., TokenDataset] | None:
+        "For `export`: a function that makes rows, less some columns, into a dataset to check on, if the check takes rows."
         return None
 
 # %% ../../nbs/19_run/02_task.ipynb #51aa961e

@@ -24,7 +24,7 @@ from ..base.files import remove, to_json, write_json
 from ..base.memory import peak_memory
 from ..base.outputs import Kind
 from ..base.spans import active, file_span
-from ..formats.folders import ADAPTER, CHECKPOINT, MODEL
+from ..formats.folders import ADAPTER, CARD, CHECKPOINT, MODEL, is_our_card
 from ..monitor.run import FORMAT_VERSION, Record, this_process
 from .loop import Callback, Trainer
 from .metering import Meter
@@ -67,7 +67,10 @@ _OURS = (*SUBFOLDERS, *_RESULTS, *_RECORDS, "manifest.yaml", "*.from-python.json
 # %% ../../nbs/17_training/08_folder.ipynb #01f07a24
 def outputs_in(folder: Path) -> list[Path]:
     "The files and folders here that have the names that a run writes."
-    return [path for name in _OURS for path in sorted(folder.glob(name))]
+    return [
+        *(path for name in _OURS for path in sorted(folder.glob(name))),
+        *filter(is_our_card, [folder / CARD]),
+    ]
 
 
 def objection_to(path: Path) -> str | None:

@@ -26,7 +26,8 @@ from ..base.signals import ECHO, ending, handling, stop_signals
 from ..base.spans import span, step
 from ..data.batches import Batch, Dataset
 from ..data.loader import Loader
-from ..evaluation.held_out import Metric, evaluate
+from ..evaluation.held_out import evaluate
+from ..evaluation.naming import Metric
 from ..evaluation.objective import Loss, Objective, Sums, added, loss_of, means, objective_for, sums_of
 from ..formats.safetensors import values_of
 from ..kernels import Array, Stored, to_device_of

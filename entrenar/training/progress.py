@@ -20,7 +20,8 @@ from rich.console import Console
 
 from ..base.errors import InputError, clock, say, unheard
 from ..base.files import PathLike, remove
-from ..monitor.plots import curves_png
+from ..models import CausalLM
+from ..monitor.plots import as_shown, curves_png
 from ..monitor.run import Record, scores
 from ..monitor.terminal import pace
 from .loop import Callback, Trainer
@@ -57,7 +58,7 @@ class Progress(Callback):
         if "skipped" in record:
             say(f"Step {trainer.step} was not applied: {record['skipped']}.")
         if "val_loss" in record and self._due("validation", trainer, 1):
-            say(scores(record))
+            say(scores(record, isinstance(trainer.model, CausalLM)))
         if "loss" in record:
             self._recent.append(record)
             if self._due("step", trainer, 0.1 if self._bar.live.is_started else 10):
@@ -83,6 +84,10 @@ class Progress(Callback):
 Records = Callable[[], Sequence[Record]]
 
 
+def _shown(trainer: Trainer, record: Record) -> Record:
+    return as_shown(record, isinstance(trainer.model, CausalLM)) if "val_loss" in record else record
+
+
 def in_notebook() -> bool:
     "Whether this is a Jupyter kernel."
     return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
@@ -100,7 +105,8 @@ class LivePlot(Callback):
 
         if trainer.finished or time.monotonic() >= self._next:
             began = time.monotonic()
-            image = Image(curves_png(self._records() if self._records else trainer.history, dpi=80))
+            records = self._records() if self._records else trainer.history
+            image = Image(curves_png([_shown(trainer, record) for record in records], dpi=80))
             if self._handle is None:
                 self._handle = display(image, display_id=True)
             else:
@@ -132,7 +138,9 @@ class TensorBoard(Callback):
             self.on_log(trainer, record)
 
     def on_log(self, trainer: Trainer, record: Record) -> None:
-        numbers = {name: x for name, x in record.items() if name != "step" and isinstance(x, Real)}
+        numbers = {
+            name: x for name, x in _shown(trainer, record).items() if name != "step" and isinstance(x, Real)
+        }
         summary = {"value": [{"tag": name, "simple_value": x} for name, x in numbers.items()]}
         self._writer.add_event(self._event(wall_time=time.time(), step=record["step"], summary=summary))
 

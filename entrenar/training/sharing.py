@@ -30,10 +30,12 @@ from ..data.loader import Loader, split_keeping
 from ..distributed.buckets import Replicated
 from ..distributed.sharding import STRATEGIES, ShardedGradients
 from ..distributed.world import World
-from ..evaluation.held_out import Metric, Tally, named_metrics, tally
+from ..evaluation.held_out import Tally, tally
+from ..evaluation.naming import Metric, sort_metrics
 from ..evaluation.objective import Objective, Sums, added, held_out_objective
 from ..formats.safetensors import LazyTensor, values_of
 from ..kernels import Array, Stored
+from ..models.answering import Answer, answers
 from ..optim.clipping import gradients_of, shrink_to
 from .loop import Strategy, Trainer, accumulate, noting_signals, unscale
 
@@ -177,6 +179,15 @@ def _tally(rank: Rank, settings: dict[str, Any], rows: list[int], size: int, kee
     labels, outputs = ([arrays[i] for arrays in found if arrays] for i in (0, 1))
     return Tally(added(world.exchange(own.sums)), labels, outputs)
 
+# %% ../../nbs/17_training/10_sharing.ipynb #7caeb003
+@_everywhere
+def _answer(rank: Rank, prompts: list[list[int]], max_tokens: int, stop: Any) -> list[Any]:
+    first, size = rank.world.rank, rank.world.size
+    own = answers(rank.trainer.model, prompts[first::size], max_tokens, stop=stop)
+    found = [(first + number * size, answer) for number, answer in own]
+    rank.shards.serve()
+    return list(itertools.chain.from_iterable(rank.world.exchange(found)))
+
 # %% ../../nbs/17_training/10_sharing.ipynb #cc5907b2
 @_everywhere
 def _collect(rank: Rank, number: int, name: str) -> Array:
@@ -273,9 +284,13 @@ class Orders(Strategy):
     ) -> dict[str, float]:
         if not isinstance(data, Loader) or data.dataset is not trainer.loader.dataset or data.rows is None:
             return super().evaluate(trainer, data, metrics)  # the followers do not have these rows
-        functions, rows = named_metrics(metrics), data.rows.tolist()
+        (functions, scorer), rows = sort_metrics(data, metrics), data.rows.tolist()
         found = _tally(self.rank, _settings(trainer), rows, data.batch_size, any(functions.values()))
-        return found.scores(functions)
+        shared = scorer.score(trainer.model, self._answers).figures() if scorer else {}
+        return found.scores(functions) | shared
+
+    def _answers(self, model: Any, prompts: Any, max_tokens: int, stop: Any) -> Iterator[tuple[int, Answer]]:
+        return ((number, Answer(*answer)) for number, answer in _answer(self.rank, prompts, max_tokens, stop))
 
     def optimizer_state(self, trainer: Trainer) -> dict[str, Any]:
         saved = trainer.optimizer.state_dict()

@@ -1,6 +1,5 @@
-"""Tune the model with train.yaml, and show its answers to held-out requests before, and after from the GGUF file."""
+"""Tune the model with train.yaml, and show the share of right answers before tuning, after it, and from the GGUF file."""
 
-import json
 import sys
 from pathlib import Path
 
@@ -10,25 +9,25 @@ HERE = Path(__file__).parent
 
 
 def main() -> None:
-    chats = [json.loads(line)["messages"] for line in (HERE / "val.jsonl").read_text().splitlines()]
     run = en.train(HERE / "train.yaml", force=True)
-    base, tuned = en.load_model(run.summary["model"]), en.load_model(run.path / "model.gguf")
-    right = 0
-    for number, (request, command) in enumerate(chats):
-        answer = tuned.generate([request], max_tokens=40)
-        right += answer == command["content"]
-        if number < 5:
-            before = " ".join(base.generate([request], max_tokens=20).split())
-            print(f"\nRequest: {request['content']}\n Before: {before}\n  After: {answer}", flush=True)
-    print(f"\n{right} of {len(chats)} held-out requests got exactly the right command.")
+    scores, file = run.summary["task_scores"], run.path / "model.gguf"
+    for row in scores["examples"]["better"][:3]:
+        print(f"\nRequest: {row['prompt']}\n Before: {row['before']}\n  After: {row['after']}")
     print(
-        f"The curves are in {run.path / 'report.html'}. The tuned model is one GGUF file. Try it in any of these:"
+        f"\nThe report is {run.path / 'report.html'}. The tuned model is one GGUF file. Try it in any of these:"
     )
-    print(
-        f'  {Path(sys.executable).with_name("entrenar")} generate {tuned.source} "Play some blues in the attic"'
-    )
-    print(f"  llama-cli -m {tuned.source}")
+    print(f"  {Path(sys.executable).with_name('entrenar')} chat {file}")
+    print(f"  llama-cli -m {file}")
     print(f"  ollama create commands -f {run.path / 'model.Modelfile'} && ollama run commands")
+    print(f"\nRight answers to {scores['tuned']['rows']} held-out requests, with a 95% interval:")
+    stages = {
+        "before tuning": scores["baseline"],
+        "after tuning": scores["tuned"],
+        "in the exported file": run.summary["exports"][file.name]["scores"]["exported"],
+    }
+    for name, figures in stages.items():
+        low, high = figures["json_interval"]
+        print(f"  {name:20}  {figures['json']:4.0%}  ({low:.0%} to {high:.0%})")
 
 
 if __name__ == "__main__":

@@ -111,7 +111,10 @@ class Validation(Section):
     every_epoch: bool | None = None
     "Validate after each epoch. By default, yes unless `every` is set."
     metrics: Annotated[list[Metric], Several] | None = None
-    "Computed besides the loss, on `data.test` too. By default, accuracy for classes, and MAE and R² for numbers."
+    """Computed besides the loss, on `data.test` too. By default, accuracy for classes, and MAE and R² for numbers.
+    A language model has [task metrics](../reference/15_scores.ipynb), and `FILE.py:FUNCTION`."""
+    max_tokens: Count | None = None
+    "The longest answer that a task metric waits for. By default 256, or half as many again as the longest reference."
     cross_validation: CrossValidation | None = None
 
 # %% ../../../nbs/18_manifest/06_training.ipynb #74d848c4
