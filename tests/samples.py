@@ -254,6 +254,10 @@ READERS = {
             for name in ("rows.csv", "rows.jsonl", "rows.parquet")
         ],
     ],
+    "questions": [
+        (name, [f"eval llama --data {name} --metrics rouge_l,tool_call --max-tokens 2", f"predict llama --data {name} --max-tokens 2 -o out/a.csv"])
+        for name in ("chat.jsonl", "mixed.jsonl", "calls.jsonl", "calls.csv")
+    ],
     "calls": [(name, [f"inspect {name}", _CALLS.format(name)]) for name in ("calls.jsonl", "calls.csv")],
     "compressed": [
         (name, [f"inspect {name}", *_scores("table", name)])

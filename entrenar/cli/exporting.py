@@ -6,6 +6,7 @@
 __all__ = ['export']
 
 # %% ../../nbs/20_cli/06_exporting.ipynb #5b3af4b8
+import functools
 import itertools
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,6 +18,7 @@ from ..base.errors import InputError, near, printable, say
 from ..base.files import to_json
 from ..base.sources import Sources
 from ..data.reading import Rows
+from ..evaluation.held_out import for_the_loss
 from ..export import export_adapter, export_model
 from ..export.answering import SCORED_ROWS
 from ..formats.gguf_file import is_gguf
@@ -48,6 +50,12 @@ def _scorer(rows: Rows, run: Any, metrics: Sequence[str], max_tokens: int | None
     return scorer
 
 
+def _unchecked(flags: list[str], why: str) -> tuple[None, dict[str, Any]]:
+    if flags:
+        raise InputError(f"--{flags[0]} {why}")
+    return None, {}
+
+
 def _checks(
     model: Any, sources: tuple[str, str | None], data: Sources | None, reading: dict[str, Any], **scoring: Any
 ) -> tuple[Rows | None, dict[str, Any]]:  # fmt: skip
@@ -61,24 +69,13 @@ def _checks(
     run = run_behind(*sources)
     as_dataset = task_for(model, run).export_check(model, run)
     if as_dataset is None:
-        for flag in ["data"] * bool(data) + flags:
-            raise InputError(f"--{flag} is for checking a text model. Remove it.")
-        return None, {}
+        return _unchecked(["data"] * bool(data) + flags, "is for checking a text model. Remove it.")
     rows = rows_for(run, data, **reading) if data else None if any(reading.values()) else _own_rows(run.data)
     if rows is None:
-        for flag in flags:
-            raise InputError(f"--{flag} needs --data.")
-        return None, {}
-    return _checks_on(model, rows, as_dataset, _scorer(rows, run, **scoring))
-
-
-def _checks_on(model: Any, rows: Rows, as_dataset: Any, scorer: Any) -> tuple[Rows | None, dict[str, Any]]:
-    first = list(itertools.islice(rows, rows.limit or 64))
-    if scorer is None:
-        return rows, {"data": as_dataset(first, [])}
-    if all(question.trainable for question in scorer.questions(model)):
-        return rows, {"data": as_dataset(first, scorer.columns_read()), "metrics": [scorer]}
-    return None, {"metrics": [scorer]}
+        return _unchecked(flags, "needs --data.")
+    scorer, first = _scorer(rows, run, **scoring), list(itertools.islice(rows, rows.limit or 64))
+    dataset = for_the_loss(scorer, model.tokenizer, functools.partial(as_dataset, first))
+    return None if dataset is None else rows, {"data": dataset, "metrics": list(filter(None, [scorer]))}
 
 # %% ../../nbs/20_cli/06_exporting.ipynb #990967e7
 def export(

@@ -25,7 +25,7 @@ from ..data.tables import read_table
 from ..evaluation.scoring import answered
 from ..export.folder import inputs_of
 from ..formats.runs import records_of
-from ..models import CausalLM, load_model
+from ..models import load_model
 from ..run.baselines import names_of
 from ..run.job import model_fingerprint
 from ..run.task import task_for
@@ -114,9 +114,9 @@ def write_predictions(
     model, run = load_model(source, adapter), run_behind(source, adapter)
     check_rows_output(output, force, inputs_of(model))
     given, flags = rows_for(run, data, **reading), {"input_column": input_column} if input_column else {}
-    if not isinstance(model, CausalLM):
+    if not (task := task_for(model, run)).answers_rows:
         flags |= {name: value for name, value in sampling.items() if value != GREEDY.get(name)}
-        predict, table = task_for(model, run).predictor(model, source, flags), read_table(given)
+        predict, table = task.predictor(model, source, flags), read_table(given)
         check_columns(table.rows, ["prediction"], table.name)
         model.to(device)
         write_rows(output, table.rows, ({"prediction": each} for each in predict(table)), force)

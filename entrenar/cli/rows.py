@@ -29,6 +29,9 @@ def _cell(value: Any) -> str:
     return f"'{text}" if formula and len(text) > 1 and not number else text
 
 # %% ../../nbs/20_cli/02_rows.ipynb #7f9c978d
+_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}  # some readers end a line at these
+
+
 def _write(path: Path, format: str, columns: list[str], rows: list[dict[str, Any]]) -> None:
     if format == "parquet":
         import pandas
@@ -49,7 +52,7 @@ def _write(path: Path, format: str, columns: list[str], rows: list[dict[str, Any
                 {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
                 for row in rows
             )
-            lines = [json.dumps(row, default=str, ensure_ascii=False) for row in finite]
+            lines = [json.dumps(row, default=str, ensure_ascii=False).translate(_BREAKS) for row in finite]
             file.write("\n".join(lines) + "\n" if format == "jsonl" else "[\n" + ",\n".join(lines) + "\n]\n")
 
 # %% ../../nbs/20_cli/02_rows.ipynb #accc4a48

@@ -79,7 +79,7 @@ def evaluate(
     from entrenar.cli.data import rows_for, run_behind
     from entrenar.cli.rows import check_rows_output
     from entrenar.formats.runs import records_of
-    from entrenar.models import CausalLM, load_model
+    from entrenar.models import load_model
     from entrenar.run.task import task_for
 
     if output:
@@ -102,9 +102,9 @@ def evaluate(
         "stop": stop,
     }
     rows = rows_for(run := run_behind(model, adapter), data, **reading)
-    if not isinstance(loaded := load_model(model, adapter).to(device), CausalLM):
+    if not (task := task_for(loaded := load_model(model, adapter).to(device), run)).answers_rows:
         flags |= {name: x for name, x in answering.items() if x}
-        return print_facts(task_for(loaded, run).score(loaded, rows, run, flags), as_json)
+        return print_facts(task.score(loaded, rows, run, flags), as_json)
     found = evaluating.evaluation(loaded, rows, run, flags, force=force, **answering)
     names = ("baseline", "given") if baseline_model else ("untuned", "tuned")
     print(to_json(found.figures) if as_json else printable(evaluating.text_of(found, names)))

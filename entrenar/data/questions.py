@@ -137,7 +137,11 @@ def question_of(row: Row, tokenizer: Tokenizer | None, names: FieldNames) -> Que
         messages, reference = _as_chat(prompt, answer, fields)
         plain = not turns_in(unquoted(prompt))
         given: Any = messages[-1]["content"] if plain else messages
-        as_it_is = _untemplated(given, reference, tokenizer.template) if plain else None
+        as_it_is = (
+            _untemplated(given, reference, tokenizer.template)
+            if plain and not fields.peek("history")
+            else None
+        )
         text, wanted, closing = as_it_is or _templated(messages, reference, fields, tokenizer)
         fields.unused(), text.encode()  # images are refused, and so is half a character
     return Question(row, given, text, wanted, trainable and reference is not None, closing)

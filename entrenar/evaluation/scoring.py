@@ -138,6 +138,7 @@ class Scorer:
         questions = [question_of(row, model.tokenizer, self.names) for row in self.rows]
         for question in questions:
             _check(question, self.metrics)
+        list(prompts_of(model, questions))
         return questions
 
     def limit(self, model: Any, questions: Iterable[Question]) -> int:

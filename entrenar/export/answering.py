@@ -15,7 +15,7 @@ from ..base.errors import InputError, aligned, say
 from ..data.tokens import TokenDataset
 from ..evaluation.comparing import difference, metrics_in, score_table, verdicts
 from ..evaluation.naming import Metric, sort_metrics
-from ..evaluation.scoring import Scorer, prompts_of
+from ..evaluation.scoring import Scorer
 from .conversion import Conversion
 
 # %% ../../nbs/11_export/06_answering.ipynb #584bbe18
@@ -40,7 +40,7 @@ def scorer_for(
     if not (scorer and scorer.rows):
         return None
     try:
-        list(prompts_of(model, scorer.questions(model)))
+        scorer.questions(model)
     except InputError:
         if scorer.metrics:
             raise

@@ -29,6 +29,7 @@ OTHER_NAMES = {
     "data.test": "test_file test_dataset",
     "data.split.val": "val_set_size val_size validation_split validation_split_percentage",
     "data.split.test": "test_size",
+    "training.validation.max_tokens": "generation_max_length eval_max_new_tokens",
     "data.limit": "max_samples max_train_samples",
     "data.tokenizer": "tokenizer_name tokenizer_name_or_path tokenizer_config processing_class",
     "data.chat_template": "template chat_template_path chat_template_jinja",

@@ -258,7 +258,7 @@ def merge_models(
         check_room(job.build(recipe)[0], output)
         recipe, chosen, found = _evaluated(job, recipe, files, search, metrics, max_tokens)
         names = [*(each.name for each in job.inputs), str(output)]
-        scores = {key: {name: own[key] for name, own in zip(names, found)} for key in found[-1]}
+        scores = {key: {name: own[key] for name, own in zip(names, found) if key in own} for key in found[-1]}
     losses = scores.pop("loss", {})
     result, kept = job.build(recipe)
     options = f"--seed {seed}" + f" --rank {rank}" * bool(rank)

@@ -13,6 +13,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -21,7 +22,6 @@ import numpy as np
 
 from ..base.errors import InputError
 from ..base.waiting import counted
-from ..data.questions import question_of
 from ..data.reading import Rows
 from ..data.tokenizer import Tokenizer, load_tokenizer
 from ..data.tokens import TokenDataset
@@ -84,15 +84,17 @@ class Evaluator:
         self.datasets = self._read(tokenizer, (model.config | vocabulary.config)["vocab_size"])
 
     def _read(self, tokenizer: Tokenizer, size: int) -> list[TokenDataset | None]:
-        def read(file: Rows, scorer: Any) -> TokenDataset | None:
-            if scorer and not all(question_of(row, tokenizer, scorer.names).trainable for row in scorer.rows):
-                return None
-            spare = scorer.columns_read() if scorer else ()
+        from entrenar.evaluation.held_out import for_the_loss
+
+        def read(file: Rows, spare: list[str]) -> TokenDataset:
             return TokenDataset(
                 file, tokenizer, max_length=self.length, vocab_size=size, ignore_columns=spare
             )
 
-        return list(map(read, self.files, self.scorers))
+        return [
+            for_the_loss(scorer, tokenizer, partial(read, file))
+            for file, scorer in zip(self.files, self.scorers)
+        ]
 
     def measures(self, model: Parent) -> dict[str, dict[str, float]]:
         "The `loss` and each metric, by file. A file of prompts alone has no loss."

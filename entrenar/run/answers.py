@@ -19,7 +19,7 @@ from ..data.reading import Rows
 from ..data.tokens import TokenDataset
 from ..evaluation.comparing import difference, examples
 from ..evaluation.naming import named_metrics
-from ..evaluation.scoring import Scorer, prompts_of
+from ..evaluation.scoring import Scorer
 from ..export.answering import SCORED_ROWS, unscored
 from ..kernels import Array
 from ..manifest.metrics import metrics_for, task_metrics
@@ -30,8 +30,7 @@ from .task import Task
 
 # %% ../../nbs/19_run/04_answers.ipynb #aca4c1a6
 def _try_out(scorer: Scorer, model: Any) -> None:
-    [first, *_] = questions = scorer.questions(model)
-    list(prompts_of(model, questions))
+    [first, *_] = scorer.questions(model)
     for function in scorer.functions:
         function([first], [Answer(text := first.reference or "", model.tokenizer.encode(text), False)])
 
@@ -40,6 +39,7 @@ class Judging(Task):
     "The part of a language model's task that scores answers."
 
     dataset: TokenDataset
+    answers_rows = True
 
     def open_metrics(self) -> list[str]:
         "Load the task metrics. Returns the columns that only they read."

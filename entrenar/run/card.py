@@ -13,10 +13,10 @@ from typing import Any
 
 import yaml
 
-from .. import __version__
 from ..base.errors import aligned, fenced
 from ..base.files import write_text
 from ..base.sources import listed
+from ..base.spans import using
 from ..formats.folders import CARD, SIGNATURE, is_our_card
 from ..formats.hub import hub_id
 from ..manifest.paths import data_files
@@ -45,7 +45,7 @@ def _front_matter(m: Manifest) -> str:
 # %% ../../nbs/19_run/18_card.ipynb #10ed6546
 def _sections(m: Manifest, summary: dict[str, Any]) -> Iterator[str]:
     plain = re.sub(r"[^\w. -]+", " ", m.name or os.path.basename(str(m.output.dir)))
-    yield f"# {plain}\n\n{SIGNATURE} {__version__}, and replaced when this run is trained again. To keep your edits, delete this line."
+    yield f"# {plain}\n\n{SIGNATURE}, and replaced when this run is trained again. To keep your edits, delete this line."
     about = [
         ["made from", _without_folders(summary["model"])],
         ["task", summary["task"]],
@@ -83,4 +83,5 @@ def write_card(run: Run, m: Manifest) -> None:
         *(run.path / name for name in ("adapter" if m.lora else "model", *["quantized"] * bool(m.quantize))),
     ):
         if folder.is_dir() and (is_our_card(folder / CARD) or not os.path.lexists(folder / CARD)):
-            write_text(folder / CARD, text)
+            with using(None):  # untraced, since a golden trace lists the files that a run writes
+                write_text(folder / CARD, text)

@@ -32,6 +32,7 @@ class Task(ABC):
     "Reads rows and builds models. Once the rows are read, `m` has the defaults that depend on them and on the model."
 
     micro_batch_tokens = 512  # on a CPU
+    answers_rows = False  # whether `eval` and `predict` have the model answer its rows, in place of `score` and `predictor`
 
     def __init__(
         self, m: Manifest, base: Any, started: datetime.datetime, objective: Objective | None = None

@@ -38,6 +38,7 @@ CASES = {
         training.gradient.accumulation_steps=2; training.gradient.clip_norm=0.1; training.gradient.clip_value=0.01;
         training.mixed_precision.enabled=true; training.checkpoint.save_every=1; training.validation.every=1;
         training.validation.metrics=[perplexity, accuracy]; monitoring.tracking.backend=TensorBoard""",
+    "training.max_steps=1; training.validation={metrics: rouge_l, max_tokens: 40}": "training.validation.max_tokens=1",
     "training.max_steps=1": "lora.quantize_base=true; quantize.enabled=true; output.gguf=f16",
     "training.max_steps=1; lora.quantize_base=true": "lora.quant_type=int8; lora.double_quantize=false",
     "training.max_steps=1; quantize={}": """quantize.bits=8; quantize.scheme=asymmetric; quantize.granularity=per_channel;

@@ -18,7 +18,7 @@ def test_from_rows_to_an_exported_model(job, tiny, cli):
     trained = cli("train", job, *[f"--set={setting}" for setting in settings])
     assert "completed" in trained.out and "tokens/s" in trained.err and "left" in trained.err
     assert {file.name for file in Path("run").glob("[!.]*")} == {
-        "manifest.yaml", "metrics.jsonl", "summary.json", "adapter", "report.html", "trace.json",
+        "manifest.yaml", "metrics.jsonl", "summary.json", "adapter", "report.html", "trace.json", "README.md",
     }  # fmt: skip
     run = en.Run("run")
     assert list(run.steps[0]) == [
