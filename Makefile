@@ -45,7 +45,7 @@ bench-gpu: .venv/.with-cuda .venv-peers/.with-peers ## Time a LoRA step on this 
 
 bench headline guides golden: export CUDA_VISIBLE_DEVICES =
 BENCHMARKS = speed.py quant.py merge.py budgets.py distributed.py $(if $(BANKING77),'classify.py $(BANKING77)') $(if $(GSM8K),'distill.py $(GSM8K)')
-bench: .venv-peers/.with-bench .tools/llama ## Time us beside the peers, and fail at the end if a target in settings.ini was missed
+bench: .venv-peers/.with-peers .tools/llama .tools/llama-native ## Time us beside the peers, and fail at the end if a target in settings.ini was missed
 	@for each in $(BENCHMARKS); do GSM8K='$(abspath $(GSM8K))' BANKING77='$(abspath $(BANKING77))' $(PEERS)/python benchmarks/$$each || missed="$$missed $$each"; done; \
 	test -z "$$missed" || { echo "Missed a target, or failed:$$missed"; exit 1; }
 
@@ -118,6 +118,8 @@ readme: .venv/.with-dev .tools/site ## Write README.md from nbs/index.ipynb, wit
 .tools/site: PACKAGES = quarto lychee
 .tools/llama: PACKAGES = 'llama.cpp=*=cpu*'
 .tools/ollama: PACKAGES = 'ollama=*=cpu*'
+.tools/llama-native: | .venv-peers/bin/python
+	tools/llama_native.sh $(PEERS)/python $@
 .tools/%:
 	@test -n "$(CONDA)" || { echo "$* comes from conda-forge. Install micromamba, mamba or conda first."; exit 1; }
 	$(CONDA) create -y -q -p $(CURDIR)/$@ -c conda-forge $(PACKAGES)

@@ -56,6 +56,7 @@ website:
           - reference/12_python.ipynb
           - reference/02_data.ipynb
           - reference/14_rows.ipynb
+          - reference/15_scores.ipynb
           - reference/03_files.ipynb
           - reference/04_models.ipynb
           - reference/13_limits.ipynb

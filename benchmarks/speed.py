@@ -26,7 +26,7 @@ PARTS = {
     ],
     "speed_small": ["mlp", "adamw", "softmax", "matmul"],
     "speed_tokens": ["tokenize"],
-    "speed_generation": ["generation"],
+    "speed_generation": ["generation", "batched"],
     "speed_accuracy": ["accuracy", "quality"],
 }
 

@@ -255,7 +255,8 @@ READERS = {
         ],
     ],
     "questions": [
-        (name, [f"eval llama --data {name} --metrics rouge_l,tool_call --max-tokens 2", f"predict llama --data {name} --max-tokens 2 -o out/a.csv"])
+        (name, [f"{use} llama --data {name} --limit 4 --max-tokens 2"
+                for use in ("eval --metrics rouge_l,tool_call", "predict -o out/a.csv")])
         for name in ("chat.jsonl", "mixed.jsonl", "calls.jsonl", "calls.csv")
     ],
     "calls": [(name, [f"inspect {name}", _CALLS.format(name)]) for name in ("calls.jsonl", "calls.csv")],

@@ -38,6 +38,8 @@ TESTS = {
     "merge/*": ("merge merge_adapters merge_methods merge_parts merge_plan merge_recipes", ""),
     "kernels/updates": ("values optim", "recorded.*(SGD|Ada|RMS)|compiled|clipping|lamb|saved_state"),
     "kernels/products": ("kernels integers", "matmul|tuning|bounds|any_shape|micro_kernel|run_says"),
+    "kernels/dots": ("batched_generation kernels", "row_of_a_product|matmul"),
+    "kernels/pages": ("batched_generation", "neighbours|block_of_keys"),
     "kernels/low_rank": ("bytes", "loras"),
     "kernels/hadamard": ("bytes", "equation|saturates|outliers"),
     "kernels/byte_products": ("bytes", "equation|saturates|outliers"),

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import json
 import shutil
 import signal
@@ -17,7 +18,7 @@ import entrenar as en
 from entrenar.cli import predicting
 from support import WORDS, chat, chats, command, write_rows
 
-PAIRS = [chat(word, f"{after} here") for word, after in zip(WORDS, WORDS[1:9])]
+PAIRS = [chat(word, f"{after} here") for word, after in itertools.pairwise(WORDS[:9])]
 CHECKS = """from pathlib import Path
 Path("ran").touch()
 def short(completions, **columns):
