@@ -187,7 +187,8 @@ def text_of(found: Evaluation, names: tuple[str, str] = ("untuned", "tuned")) ->
     parts = [aligned([["", *models]] * (len(models) > 1) + cells, 1 + (len(models) == 1))] if cells else []
     gains = found.figures.get("difference")
     if found.tuned:
-        parts.append(aligned(score_table(models if gains else {"": found.figures}, gains), 2))
+        table = score_table(models, gains)
+        parts.append(aligned(table, 2) if gains else aligned([[row[0], *row[2:]] for row in table]))
     if found.tuned and found.before and gains:
         lines = (
             verdicts(gains, f"the {names[1]} model", f"the {names[0]} one"),

@@ -20,7 +20,7 @@ from ..base.sources import Sources
 from ..data.reading import Rows
 from ..evaluation.held_out import for_the_loss
 from ..export import export_adapter, export_model
-from ..export.answering import SCORED_ROWS
+from ..export.answering import SCORED_ROWS, spread
 from ..formats.gguf_file import is_gguf
 from ..formats.runs import manifest_behind
 from ..models import load_model
@@ -41,8 +41,9 @@ def _scorer(rows: Rows, run: Any, metrics: Sequence[str], max_tokens: int | None
     from entrenar.cli.evaluating import scorer_of
     from entrenar.run.baselines import names_of
 
-    asked, first = metrics or metrics_behind(run), itertools.islice(rows, rows.limit or SCORED_ROWS)
-    others, scorer = scorer_of(first, asked, names_of(run.data), run, max_tokens=max_tokens)
+    asked = metrics or metrics_behind(run)
+    some = rows if rows.limit or not asked else spread(list(itertools.islice(rows, 25 * SCORED_ROWS)))
+    others, scorer = scorer_of(some, asked, names_of(run.data), run, max_tokens=max_tokens)
     if others:
         raise InputError(
             f"--metrics {others[0]} does not score answers. Check an export by one such as exact_match."

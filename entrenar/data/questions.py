@@ -50,6 +50,8 @@ def _sides(fields: Fields, names: FieldNames) -> tuple[Any, Any, bool]:
     prompt = (
         instruction_of(fields) if fields.has("instruction") else fields.take("prompt", "question", "text")
     )
+    if prompt is None and (empty := fields.row.fields.keys() & {"prompt", "question", "text"}):
+        raise InputError(f"its {min(empty)} is empty. Fill it in, or remove the row.")
     if prompt is None or fields.row.piece:
         raise InputError(
             f"the fields {brief(list(fields.row.fields))} hold no prompt to answer. Use messages or prompt, or name "

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from .. import nn
-from ..base.errors import InputError
+from ..base.errors import InputError, say
 from ..base.waiting import Wait, counted
 from ..data.fields import FieldNames
 from ..data.questions import Question, question_of, spare_columns
@@ -24,7 +24,7 @@ from ..data.reading import Row
 from .choices import choices_of, likeliest
 from .functions import UserScore
 from .intervals import mean_and_interval
-from .matching import MATCHERS, without_reasoning
+from .matching import MATCHERS, makes_calls, without_reasoning
 from ..kernels import Array
 from ..models import CausalLM
 from ..models.answering import Answer, answers, check_prompt
@@ -92,6 +92,13 @@ def _check(question: Question, metrics: Mapping[str, Any]) -> None:
             if question.reference is None:
                 raise InputError("it has no answer to compare with")
             choices_of(question) if name == "choice" else _matched(name, question, question.reference)
+
+
+def _warn_of_no_calls(questions: list[Question]) -> None:
+    if questions and not any(makes_calls(str(question.reference)) for question in questions):
+        say(
+            "Warning: no row ends in a tool call, so a model that never calls scores 1. Cut the chats after a call."
+        )
 
 
 def _matched(name: str, question: Question, text: str) -> float:
@@ -164,6 +171,9 @@ class Scorer:
         "Answer the rows greedily, and score them. The result is kept as `last`."
         found = Scored(
             self.questions(model), [], [], {name: np.zeros(len(self.rows)) for name in self.metrics}
+        )
+        _warn_of_no_calls(
+            found.questions if self.metrics.get("tool_call", True) is None and not self.last else []
         )
         ranks = self.metrics.get("choice", True) is None
         for row, question in enumerate(counted(found.questions if ranks else [], "Ranking choices")):

@@ -369,7 +369,7 @@ def load(model: Model, folder: PathLike) -> Model:
     _check_fit(tensors, {name: shapes[path] for path, name in tables.items()} | expected)
     # A table that trained gets its values below, so that under it the base's own remains.
     trained = {path for path in whole if tables.get(path) == f"{PREFIX}{path}.weight"}
-    trained = {path for path in trained if shapes[path] == model.get_submodule(path).weight.shape}
+    trained = {path for path in trained if shapes[path] == vars(model.get_submodule(path))["weight"].shape}
     changed = _replace_tables(model, tensors, {path: tables[path] for path in tables if path not in trained})
     wrap(model, sizes, config.lora_dropout, config.use_rslora, whole, config.use_dora)
     if leader:

@@ -20,7 +20,7 @@ from ..data.tokens import TokenDataset
 from ..evaluation.comparing import difference, examples
 from ..evaluation.naming import named_metrics
 from ..evaluation.scoring import Scorer
-from ..export.answering import SCORED_ROWS, unscored
+from ..export.answering import spread, unscored
 from ..kernels import Array
 from ..manifest.metrics import metrics_for, task_metrics
 from ..manifest.paths import data_files
@@ -97,4 +97,4 @@ class Judging(Task):
         return {"task_scores": found}
 
     def export_metrics(self, rows: Array) -> list[Any]:
-        return [self._scorer(rows[:SCORED_ROWS]) if self._functions else unscored(self.dataset, rows)]
+        return [self._scorer(np.array(spread(rows))) if self._functions else unscored(self.dataset, rows)]

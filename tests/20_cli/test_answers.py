@@ -359,3 +359,13 @@ def test_a_sweep_goes_on_past_a_run_that_fails(job, cli):
 )
 def test_a_sweep_is_checked_whole_before_it_trains(grid, message, job, cli):
     assert message in cli("sweep", job, "--grid", grid, status=2).err and not Path("run").exists()
+
+
+def test_rows_that_could_not_show_a_tool_call_get_a_warning(tuned, cli):
+    assert "never calls scores 1" in cli("eval", "run", "--data", "val.jsonl", "--metrics", "tool_call").err
+
+
+def test_an_export_is_scored_on_all_parts_of_a_sorted_file(tuned, cli):
+    write_rows("sorted.jsonl", PAIRS * 25 + [chat("today", "there")] * 200)
+    out = cli("export", "run", "-o", "a.gguf", "--data", "sorted.jsonl", "--json").out
+    assert json.loads(out)["scores"]["trained"]["exact_match"] == 0.5
