@@ -46,6 +46,7 @@ website:
           - {section: Efficiency, contents: 15_efficiency/*}
           - {section: Several processes, contents: 16_distributed/*}
           - {section: Training, contents: 17_training/*}
+          - {section: Preferences and rewards, contents: 17_training_objectives/*}
           - {section: The manifest, contents: 18_manifest/*}
           - {section: A run, contents: 19_run/*}
           - {section: The command line, contents: 20_cli/*}
@@ -57,6 +58,7 @@ website:
           - reference/02_data.ipynb
           - reference/14_rows.ipynb
           - reference/15_scores.ipynb
+          - reference/16_preferences.ipynb
           - reference/03_files.ipynb
           - reference/04_models.ipynb
           - reference/13_limits.ipynb

@@ -27,6 +27,7 @@ PARTS = {
     "speed_small": ["mlp", "adamw", "softmax", "matmul"],
     "speed_tokens": ["tokenize"],
     "speed_generation": ["generation", "batched"],
+    "speed_aligning": ["dpo", "grpo"],
     "speed_accuracy": ["accuracy", "quality"],
 }
 

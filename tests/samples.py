@@ -44,6 +44,13 @@ MANIFESTS = {
         "model": {"source": "bert"}, "lora": {"rank": 2}, "scheduler": {"name": "step", "step_size": 2, "gamma": 0.5},
         "data": {"train": "rows.csv", "input_column": "note", "output_column": "kind"},
     },
+    **{
+        name: {"model": {"source": "llama"}, "data": {"train": "pairs.jsonl"}, "lora": {"rank": 2}, section: settings}
+        for name, section, settings in [
+            ("dpo", "preference", {"loss_type": "robust", "label_smoothing": 0.1}), ("kto", "preference", {"method": "kto", "beta": 0.2}),
+            ("grpo", "grpo", {"rewards": ["rouge_l"], "reward_weights": [2.0], "num_generations": 2, "max_tokens": 2}),
+        ]
+    },
     "distil": {
         "model": {"architecture": {"type": "transformer", "num_hidden_layers": 1, "vocab_size": 307, **SIZES}},
         "data": {"tokenizer": "llama", "max_length": 64}, "quantize": {"bits": 8, "granularity": "per_group", "group_size": 16},
@@ -131,6 +138,13 @@ def _data():
         {"input_ids": [5, 6, 7], "labels": [-100, 6, 7], "attention_mask": [1, 1, 1]}, {"text": "red cat"},
         {"instruction": "red", "input": "cat", "output": "runs"}, {"prompt": "red", "completion": "cat"},
         {"conversations": [{"from": "human", "value": "red"}, {"from": "gpt", "value": [{"type": "text", "text": "cat"}]}]},
+    ])  # fmt: skip
+    write_rows("pairs.jsonl", [
+        {"prompt": "red", "chosen": "cat", "rejected": "dog"},
+        {"instruction": "red", "history": [["a", "b"]], "chosen": "cat", "rejected": "dog"},
+        {"chosen": chat("red", "cat")["messages"], "rejected": chat("red", "dog")["messages"]},
+        {"conversations": [{"from": "human", "value": "red"}],
+         "chosen": {"from": "gpt", "value": "cat"}, "rejected": {"from": "gpt", "value": "a"}},
     ])  # fmt: skip
     call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"x": "red"}'}}
     tool = {
@@ -257,8 +271,9 @@ READERS = {
     "questions": [
         (name, [f"{use} llama --data {name} --limit 4 --max-tokens 2"
                 for use in ("eval --metrics rouge_l,tool_call", "predict -o out/a.csv")])
-        for name in ("chat.jsonl", "mixed.jsonl", "calls.jsonl", "calls.csv")
+        for name in ("chat.jsonl", "pairs.jsonl", "calls.jsonl", "calls.csv")
     ],
+    "judged": [("pairs.jsonl", [f"train {name}.yaml --dry-run" for name in ("dpo", "kto", "grpo")])],
     "calls": [(name, [f"inspect {name}", _CALLS.format(name)]) for name in ("calls.jsonl", "calls.csv")],
     "compressed": [
         (name, [f"inspect {name}", *_scores("table", name)])

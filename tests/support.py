@@ -37,6 +37,14 @@ def chats(count, seed=0):
     return [chat(" ".join(words), " ".join(words[::-1])) for words in questions]
 
 
+def pairs(count, seed=0):
+    """Generated pairs, in which the rejected answer goes on for too long."""
+    sides = ([turn["content"] for turn in row["messages"]] for row in chats(count, seed))
+    return [
+        {"prompt": asked, "chosen": answer, "rejected": f"dog {answer} {asked}"} for asked, answer in sides
+    ]
+
+
 def write_rows(path, rows):
     Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
     return path

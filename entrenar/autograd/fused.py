@@ -175,12 +175,18 @@ Score = Callable[[slice, Array], Any]  # a chunk's summed loss; it overwrites th
 
 @dataclass
 class CrossEntropyScore:
-    "Cross-entropy as a score."
+    "Cross-entropy as a score. Each token's is left in any `losses`."
 
     labels: Array
+    losses: Array | None = None
+
+    def summed(self, chunk: slice, losses: Array) -> Any:
+        if self.losses is not None:
+            self.losses[chunk] = losses
+        return losses.sum(dtype=np.float64)
 
     def __call__(self, chunk: slice, logits: Array) -> Any:
-        return kernels.cross_entropy(logits, self.labels[chunk]).sum(dtype=np.float64)
+        return self.summed(chunk, kernels.cross_entropy(logits, self.labels[chunk]))
 
 # %% ../../nbs/02_gradients/08_fused.ipynb #d01f084f
 def _by_tokens(
@@ -207,7 +213,8 @@ def linear_loss(hidden: Tensor, weight: Tensor, score: Score) -> Tensor:
         dx, dw = (kernels.zeros_like(t.data) if wants else None for t, wants in zip((hidden, weight), wanted))
         if isinstance(score, CrossEntropyScore) and dw is None and kernels.has_slabs(storage_of(weight)):
             operands = formats.forward, formats.backward
-            return kernels.frozen_head(hidden.data, storage_of(weight), score.labels, dx, *operands), [dx, dw]
+            losses = kernels.frozen_head(hidden.data, storage_of(weight), score.labels, dx, *operands)
+            return score.summed(slice(None), losses), [dx, dw]
         return _by_tokens(hidden.data, weight, score, dx, dw, formats), [dx, dw]
 
     loss, *unspent = evaluate()

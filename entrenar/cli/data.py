@@ -14,7 +14,7 @@ from ..base.sources import Sources, listed, present
 from ..data.fields import FieldNames
 from ..data.reading import Row, Rows
 from ..formats.runs import manifest_behind
-from ..manifest.metrics import is_function, task_metrics
+from ..manifest.metrics import is_function, judging_metrics
 from ..manifest.paths import data_files
 from ..manifest.reading import load_manifest
 from ..manifest.schema import Manifest
@@ -33,7 +33,7 @@ def rows_for(run: Manifest, data: Sources, **flags: Any) -> Rows:
 # %% ../../nbs/20_cli/01_data.ipynb #142424ed
 def metrics_behind(run: Manifest) -> list[str]:
     "The task metrics of a run that are our own."
-    for place in filter(is_function, metrics := task_metrics(run)):
+    for place in filter(is_function, metrics := judging_metrics(run)):
         say(f"The run was also scored by a function. To run that file, pass --metrics {place}")
     return [name for name in metrics if not is_function(name)]
 

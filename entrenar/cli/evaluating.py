@@ -28,11 +28,13 @@ from ..evaluation.held_out import evaluate, tokenized
 from ..evaluation.naming import is_task_metric, named_metrics
 from ..evaluation.scoring import Scored, Scorer
 from ..export.folder import inputs_of
+from ..manifest.metrics import answer_limit
 from ..manifest.paths import data_files
 from ..manifest.schema import Manifest
 from ..models import CausalLM, load_model
 from ..run.baselines import names_of, untuned, warn_of_trained
 from ..run.dividing import shares_of
+from ..run.task import task_for
 from ..run.tasks.text import reading_for
 
 # %% ../../nbs/20_cli/04_evaluating.ipynb #9cbe5d55
@@ -42,7 +44,8 @@ def _trained_rows(model: CausalLM, run: Manifest, divided: bool) -> Iterator[Row
         rows = Rows(source, **data.reading())
         if key == "data.source" and divided and split:
             with redirect_stderr(StringIO()):
-                dataset = TokenDataset(None, model.tokenizer, **reading_for(model, run, {}))
+                kind = task_for(model, run).dataset_type(run)
+                dataset = kind(None, model.tokenizer, **reading_for(model, run, {}))
                 classes = dataset.extend(rows, split.stratify if isinstance(split.stratify, str) else None)
             yield from dataset.source_rows(shares_of(np.arange(len(classes)), classes, split)["train"])
         elif key not in ("data.val", "data.test"):
@@ -75,7 +78,7 @@ def scorer_of(
                 f"--{name.replace('_', '-')} needs a metric of answers. Add --metrics exact_match, or another."
             )
         return others, None
-    settings["max_tokens"] = settings["max_tokens"] or run.training.validation.max_tokens
+    settings["max_tokens"] = settings["max_tokens"] or answer_limit(run)
     if not (read := list(rows)):
         raise InputError("The data has no rows. Check that it is the right file.")
     return others, Scorer(read, functions, names, **settings)
@@ -98,13 +101,18 @@ class Evaluation:
 
 # %% ../../nbs/20_cli/04_evaluating.ipynb #3771266d
 def _measured(
-    model: Any, dataset: TokenDataset | None, others: list[str], scorer: Scorer | None
+    model: Any, dataset: TokenDataset | None, objective: Any, others: list[str], scorer: Scorer | None
 ) -> Evaluation:
-    if dataset is None and others:
+    if (dataset is None or objective) and others:
         raise InputError(
             f"{others[0]} needs rows that could be trained on, with a prompt and its completion. Leave it out."
         )
-    figures = {} if dataset is None else evaluate(model, dataset, ["perplexity", *others])
+    figures = (
+        {}
+        if dataset is None
+        else evaluate(model, dataset, [] if objective else ["perplexity", *others], objective=objective)
+    )
+    figures = {name: x for name, x in figures.items() if not (objective and name == "target_tokens")}
     figures |= {"token_accuracy": figures["accuracy"]} if "accuracy" in figures else {}
     scored = scorer.score(model) if scorer else None
     return Evaluation(figures | (scored.figures() if scored else {}), scored)
@@ -118,6 +126,17 @@ def _against(base: Evaluation, own: Evaluation) -> Evaluation:
     }
     gains = means | (difference(base.tuned, own.tuned) if base.tuned and own.tuned else {})
     return Evaluation(own.figures | {"baseline": base.figures, "difference": gains}, own.tuned, base.tuned)
+
+
+def _reads_alike(base: Any, model: Any, objective: Any) -> bool:
+    "Whether the baseline can take the model's tokens. Under a preference loss it must."
+    if objective and not (
+        base.tokenizer and base.tokenizer.backend.get_vocab() == model.tokenizer.backend.get_vocab()
+    ):
+        raise InputError(
+            "--baseline-model has another tokenizer, so it cannot be judged on these rows. Choose another."
+        )
+    return bool(objective) or getattr(base, "tokenizer", None) is model.tokenizer
 
 
 def _check_output(
@@ -143,7 +162,8 @@ def evaluation(
     (others, scorer), before = scorer_of(rows, metrics, names, run, **settings), None
     if output:
         _check_output(output, model, rows, scorer, baseline, force)
-    dataset = tokenized(model, rows, scorer, **reading)
+    own = task_for(model, run).own_loss(model, rows, run, reading)
+    dataset, objective = own or (tokenized(model, rows, scorer, **reading), None)
     if baseline:
         with (
             untuned(model, run)
@@ -151,11 +171,11 @@ def evaluation(
             else nullcontext(load_model(baseline).to(model.device)) as base
         ):
             say("Scoring the baseline.")
-            alike = getattr(base, "tokenizer", None) is model.tokenizer
-            before = _measured(
-                base, dataset if alike else tokenized(base, rows, scorer, **reading), others, scorer
+            theirs = (
+                dataset if _reads_alike(base, model, objective) else tokenized(base, rows, scorer, **reading)
             )
-    found = _measured(model, dataset, others, scorer)
+            before = _measured(base, theirs, objective, others, scorer)
+    found = _measured(model, dataset, objective, others, scorer)
     found = _against(before, found) if before else found
     found.figures |= _seen(model, run, scorer.rows if scorer else rows, names)
     if cut := found.figures.get("cut_off"):
@@ -172,7 +192,16 @@ def text_of(found: Evaluation, names: tuple[str, str] = ("untuned", "tuned")) ->
     "`names` are for the baseline and the model."
     models = {name: each for name, each in zip(names, (found.figures.get("baseline"), found.figures)) if each}
     per_token = [
-        name for name in ("loss", "perplexity", "token_accuracy", "target_tokens") if name in found.figures
+        name
+        for name in (
+            "loss",
+            "perplexity",
+            "token_accuracy",
+            "target_tokens",
+            "reward_accuracy",
+            "reward_margin",
+        )
+        if name in found.figures
     ]
     cells = [
         [

@@ -82,6 +82,15 @@ class Fields:
             )
         self._left.add(shown)
 
+    def add(self, **found: Any) -> None:
+        "Treat some fields of an inner object as the row's own."
+        self.row = self.row._replace(fields=found | self.row.fields)
+        self._names = {name: name for name in found if name not in self.ignored} | self._names
+
+    def rest(self) -> dict[str, Any]:
+        "The fields that have not been taken."
+        return {name: value for name, value in self.row.fields.items() if name not in self._taken}
+
     def unused(self) -> set[str]:
         for name in self.row.fields.keys() - self._taken:
             self.leave(name, self.row.fields[name])
@@ -94,7 +103,7 @@ def refuse_bad_answer(flags: Mapping[str, Any]) -> None:
         if as_flag(flags.get(name)) is bad:
             raise InputError(
                 f"'{name}' is {brief(flags[name])}, which marks a bad answer{'' if bad else ' for preference tuning'}. "
-                f"This run would learn it as a good one: remove such rows. {_UNRELATED}"
+                f"This run would learn it as a good one: remove such rows{'' if bad else ', or set preference.method to kto'}. {_UNRELATED}"
             )
 
 
@@ -102,7 +111,7 @@ def refuse_preferences(fields: Fields) -> None:
     "For a row with no answer of its own."
     if fields.peek("rejected", "non_preferred_output") is not None:
         raise InputError(
-            "this row is a pair for preference tuning, which is not offered. To learn the better answers alone, "
+            "this row is a pair for preference tuning, which needs a `preference` section. To learn the better answers alone, "
             "name the prompt in data.input_column and that answer in data.output_column."
         )
 

@@ -17,7 +17,7 @@ import numpy as np
 from ..autograd.random import mix
 from ..base.errors import InputError
 from ..base.waiting import Wait
-from .batches import Batch, Dataset
+from .batches import Batch, Dataset, TokenBatch
 from ..kernels import Array
 
 # %% ../../nbs/08_data/23_loader.ipynb #3df0e1b4
@@ -50,8 +50,13 @@ def split_keeping(groups: Any, costs: Array, split: Callable[[Array], list[Array
     ]
 
 
-def _beside_prefix(lengths: Array, budget: int, prefix: int) -> tuple[Array, int]:
-    "What each row costs, and the budget, once a shared prefix is paid for."
+def _beside_prefix(lengths: Array, budget: int, whole: Any) -> tuple[Array, int]:
+    "What each row costs, and the budget, once what the sequences of the `whole` batch share is paid for."
+    if not isinstance(whole, TokenBatch):
+        return lengths, budget
+    firsts, prefix = np.diff(whole.rows, prepend=-1) != 0, whole.prefix
+    if firsts.sum() == len(lengths) < len(firsts):  # a row's later sequences go on from its first
+        lengths = lengths - np.bincount(np.cumsum(firsts) - 1, ~firsts * whole.shared * 3 // 4).astype(int)
     return lengths - prefix + prefix // 4, max(budget - prefix, min(prefix, budget))
 
 # %% ../../nbs/08_data/23_loader.ipynb #9ebff9ab
@@ -148,8 +153,8 @@ class Loader(Sampler):
         if lengths is None:
             costs, budget = np.ones(len(rows), np.int64), self.batch_size
         else:
-            prefix = getattr(self.dataset.batch(rows), "prefix", 0) if shares_prefixes and len(rows) else 0
-            costs, budget = _beside_prefix(lengths, self.token_budget, prefix)
+            whole = self.dataset.batch(rows) if shares_prefixes and len(rows) else None
+            costs, budget = _beside_prefix(lengths, self.token_budget, whole)
         parts = split_keeping(groups, costs, lambda each: pack_micro_batches(each, budget))
         return [self.dataset.batch(rows[part]) for part in parts]
 

@@ -66,19 +66,24 @@ class ExampleFile:
 
 # %% ../../nbs/08_data/22_tokens.ipynb #edb58beb
 def _sizes(rows: int, counts: Counter[str]) -> str:
-    return f"{rows:,} rows, {counts['tokens']:,} tokens, {counts['targets']:,} of them targets"
+    return f"{rows:,} rows, {counts['tokens']:,} tokens" + f", {counts['targets']:,} of them targets" * bool(
+        counts["targets"]
+    )
 
 
 def _report(path: Rows | None, rows: int, counts: Counter[str], max_length: int) -> None:
     name, cut, dropped = path or "The data", counts["cut"], counts["dropped"]
+    if not rows and counts["left_out"]:
+        raise InputError(f"{name}: every row was left out. Mend what the warning above names.")
     if not rows and dropped:
         mend = "Raise data.max_length, unless every turn is switched off."
         raise InputError(f"{name}: no row has a token to train on within {max_length}. {mend}")
     if not rows:
         raise InputError(f"{name} has no rows. Check that it is the right file.")
     lost = f"; {cut:,} cut at {max_length} tokens, {dropped:,} dropped for having no target"
-    if path or cut or dropped:
-        say(f"{name}: {_sizes(rows, counts)}{lost if cut or dropped else ''}.")
+    lost += f", {counts['left_out']:,} left out" * bool(counts["left_out"])
+    if (some := cut or dropped or counts["left_out"]) or path:
+        say(f"{name}: {_sizes(rows, counts)}{lost if some else ''}.")
 
 # %% ../../nbs/08_data/22_tokens.ipynb #f889b277
 def _shown(example: Example, tokenizer: Tokenizer | None) -> str:

@@ -16,7 +16,7 @@ from ..autograd import Tensor, no_grad
 from ..base.errors import InputError
 from .caching import CachedTeacher
 from .layers import LayerMatch
-from .loss import distil
+from .loss import Weighted, distil
 from .teachers import Teacher, real_width
 from ..evaluation.objective import Objective
 from ..kernels import Array
@@ -73,6 +73,9 @@ class Distiller(nn.Module, Objective):
     def compute_loss(self, model: Any, batch: Any) -> tuple[Tensor, int]:
         return self.loss(batch)
 
+    def score(self, batch: Any, chunk: slice, logits: Array, teachers: Weighted) -> Any:
+        return distil(logits, batch.labels[chunk], teachers, self._width, self.temperature, self.alpha)
+
     def loss(self, batch: Any) -> tuple[Tensor, int]:
         "The summed loss of a batch's targets, and how many there are."
         if not self.training:
@@ -82,8 +85,9 @@ class Distiller(nn.Module, Objective):
         asked = [(teacher.weight / whole, teacher.log_probs(batch, theirs)) for teacher in self.teachers]
 
         def score(chunk: slice, logits: Array) -> Any:
-            targets = [(weight, log_probs(chunk)) for weight, log_probs in asked]
-            return distil(logits, batch.labels[chunk], targets, self._width, self.temperature, self.alpha)
+            return self.score(
+                batch, chunk, logits, [(weight, log_probs(chunk)) for weight, log_probs in asked]
+            )
 
         total = self.student.logits_loss(batch, score, ours)
         if self.layers is not None:

@@ -34,6 +34,11 @@ class Objective:
     progress = 0.0  # and this at the share of the run that is over
     validates = True  # whether held-out rows get this loss too, and not the model's own
     shares_prefixes = True  # whether the loss runs a prefix that all rows share only once, if the model can
+    confers = False  # whether `batches` calls `from_all_ranks`. It is then called even on a rank with no rows
+
+    def from_all_ranks(self, values: list[Any]) -> list[Any]:
+        "Every rank's values, one after another. They must be fit for JSON."
+        return values
 
     def compute_loss(self, model: Any, batch: Any) -> tuple[Any, ...]:
         "A batch's summed loss, the count that it is a sum over, and optionally a dictionary of values to log."

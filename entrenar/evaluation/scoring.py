@@ -22,7 +22,7 @@ from ..data.fields import FieldNames
 from ..data.questions import Question, question_of, spare_columns
 from ..data.reading import Row
 from .choices import choices_of, likeliest
-from .functions import UserScore
+from .functions import Context, UserScore
 from .intervals import mean_and_interval
 from .matching import MATCHERS, makes_calls, without_reasoning
 from ..kernels import Array
@@ -152,20 +152,25 @@ class Scorer:
         lengths = (len(model.tokenizer.encode(question.reference or "")) for question in questions)
         return max(256, 3 * max(lengths) // 2) if self.max_tokens is None else self.max_tokens
 
+    def judge(
+        self, questions: list[Question], written: list[Answer], context: Context | None = None
+    ) -> dict[str, Array]:
+        "The scores of some answers, by each metric but `choice`."
+        found = {each.name: each(questions, written, context) if written else [] for each in self.functions}
+        for name in (self.metrics.keys() & MATCHERS.keys()) - found.keys():
+            found[name] = [
+                _matched(name, question, answer.text) for question, answer in zip(questions, written)
+            ]
+        return {name: np.array(found[name], float) for name in self.metrics if name in found}
+
     def _write(self, model: Any, found: Scored, write: Callable[..., Any]) -> None:
         questions, written = found.questions, dict[int, Answer]()
         coming = answered(model, questions, self.limit(model, questions), write, stop=self.stop)
         while lot := dict(sorted(itertools.islice(coming, 64))):
             written |= lot
-            for function in self.functions:
-                found.scores[function.name][list(lot)] = function(
-                    [questions[i] for i in lot], list(lot.values())
-                )
+            for name, scores in self.judge([questions[i] for i in lot], list(lot.values())).items():
+                found.scores[name][list(lot)] = scores
         found.answers = [written[number] for number in range(len(questions))]
-        for name in self.metrics.keys() & MATCHERS.keys() - {function.name for function in self.functions}:
-            found.scores[name][:] = [
-                _matched(name, *pair) for pair in zip(questions, (each.text for each in found.answers))
-            ]
 
     def score(self, model: Any, write: Callable[..., Any] = answers) -> Scored:
         "Answer the rows greedily, and score them. The result is kept as `last`."

@@ -57,15 +57,14 @@ def _over_slabs(x: Array, w: Stored, labels: Array, dx: Array | None, forward: s
 
 def frozen_head(
     x: Array, weight: Array | Stored, labels: Array, dx: Array | None, forward: str, backward: str
-) -> float:
-    "The summed cross-entropy of `x @ weight.T`. If `dx` is given, as zeros, it is filled with the gradient."
+) -> Array:
+    "Each row's cross-entropy of `x @ weight.T`. If `dx` is given, as zeros, it is filled with the gradient."
     w, labels, count = Stored.of(weight), np.ascontiguousarray(labels, np.int64), -(-len(x) // TOKENS)
     if labels.shape != x.shape[:1] or not np.all((labels >= 0) & (labels < w.shape[0])):
         raise IndexError(f"Each of the {len(x)} rows needs one label from 0 to {w.shape[0] - 1}.")
     runs = [slice(len(x) * i // count, len(x) * (i + 1) // count) for i in range(count)]
-    return sum(
-        _over_slabs(x[run], w, labels[run], None if dx is None else dx[run], forward, backward).sum(
-            dtype=np.float64
-        )
+    parts = [
+        _over_slabs(x[run], w, labels[run], None if dx is None else dx[run], forward, backward)
         for run in runs
-    )
+    ]
+    return np.concatenate([np.zeros(0, np.float32), *parts])

@@ -39,7 +39,7 @@ class SelfAttention(Mixer):
                 cache.attend(q.data, k.data, v.data, layout, self.head_size, min(self.window or ALL, ALL))
             )
         key_offsets, dropout = None, self.dropout * self.training
-        if layout.shared_prefix:
+        if layout.with_prefix:
             seen, key_offsets = layout.with_prefix
             k, v = embedding(seen, k), embedding(seen, v)
         return fused.attention(

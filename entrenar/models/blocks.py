@@ -18,7 +18,7 @@ from ..autograd.random import narrowed
 from ..autograd.recomputing import checkpoint
 from ..data.batches import TokenBatch
 from ..kernels import Array
-from .layout import Layout, share_prefix
+from .layout import Layout, share_prefixes
 from ..nn.functional import embedding
 
 # %% ../../nbs/09_models/05_blocks.ipynb #b474467d
@@ -44,7 +44,7 @@ class Cache(dict[int, Any]):
 class Mixer(nn.Module):
     "Called with hidden states [T, C], their layout, and in generation its cache."
 
-    shares_prefixes = False  # whether it follows `Layout.shared_prefix`
+    shares_prefixes = False  # whether it follows `Layout.with_prefix`
     replayable = False  # whether every token makes the same recorded calls, and may be run twice
 
     def make_cache(self) -> Cache:
@@ -124,7 +124,6 @@ def shares_prefixes(model: Any) -> bool:
 
 def target_states(model: Any, batch: TokenBatch, states: list[Tensor] | None = None) -> Tensor:
     "The final hidden state at each of a batch's targets."
-    prefix = batch.prefix if states is None else 0
-    if prefix * (len(batch.rows) - 1) >= LEAST_SHARED and shares_prefixes(model):
-        return model.backbone(*share_prefix(batch, prefix))
+    if states is None and (shared := batch.shared).sum() >= LEAST_SHARED and shares_prefixes(model):
+        return model.backbone(*share_prefixes(batch, shared))
     return model.backbone(batch.inputs, Layout(batch.offsets, batch.positions), batch.targets, states=states)

@@ -67,9 +67,11 @@ class LanguageModel(Network):
         "The summed loss of a batch's targets, and how many there are."
         return self.logits_loss(batch, fused.CrossEntropyScore(batch.labels)), len(batch.labels)
 
-    def token_logprobs(self, batch: TokenBatch) -> Tensor:
+    def token_logprobs(self, batch: TokenBatch, temperature: float = 1.0) -> Tensor:
         "The log-probability of each of a batch's `labels`, with gradients. The logits are never held all at once."
-        return head_logprobs(self.lm_head, self.hidden_states(batch), batch.labels, batch.targets)
+        return head_logprobs(
+            self.lm_head, self.hidden_states(batch), batch.labels, batch.targets, temperature
+        )
 
     @no_grad()
     def outputs(self, batch: TokenBatch) -> Array:

@@ -7,7 +7,6 @@ __all__ = ['head_loss', 'head_logprobs']
 
 # %% ../../nbs/09_models/02_heads.ipynb #f1e16554
 import contextvars
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -18,9 +17,13 @@ from ..autograd.random import narrowed, rewinding
 from ..kernels import Array, as_array
 
 # %% ../../nbs/09_models/02_heads.ipynb #10328bc8
+def _is_plain(head: Any) -> bool:
+    return isinstance(head, nn.Linear) and head.bias is None and "forward" not in vars(head)
+
+
 def head_loss(head: Any, hidden: Tensor, score: fused.Score, places: Array) -> Tensor:
     "The summed loss of `head(hidden)`. `places` says where in the batch each row of `hidden` is from."
-    if isinstance(head, nn.Linear) and head.bias is None and "forward" not in vars(head):
+    if _is_plain(head):
         return fused.linear_loss(hidden, head.weight, score)
     inputs = [Tensor(hidden.data, hidden.requires_grad), *(p for p in head.parameters() if p.requires_grad)]
     earlier, loss = [x.grad for x in inputs], 0.0
@@ -42,29 +45,31 @@ def head_loss(head: Any, hidden: Tensor, score: fused.Score, places: Array) -> T
     )
 
 # %% ../../nbs/09_models/02_heads.ipynb #357a3fd6
-@dataclass
-class _WeightedCrossEntropy:
-    "A score that leaves each token's loss in `losses`, and multiplies its gradient by its weight."
+def _score(labels: Array, losses: Array, weights: Array | None, temperature: float) -> fused.Score:
+    "It leaves each token's loss in `losses`, and multiplies its gradient by its weight."
+    plain = fused.CrossEntropyScore(labels, losses)
 
-    labels: Array
-    losses: Array
-    weights: Array | None = None
+    def score(chunk: slice, logits: Array) -> Any:
+        logits *= 1 / temperature
+        total = plain(chunk, logits)
+        logits *= (1 if weights is None else weights[chunk, None]) / temperature
+        return total
 
-    def __call__(self, chunk: slice, logits: Array) -> Any:
-        self.losses[chunk] = kernels.cross_entropy(logits, self.labels[chunk])
-        if self.weights is not None:
-            logits *= self.weights[chunk, None]
-        return self.losses[chunk].sum()
+    return plain if weights is None and temperature == 1 else score
 
 # %% ../../nbs/09_models/02_heads.ipynb #eae935d7
-def head_logprobs(head: Any, hidden: Tensor, labels: Array, places: Array) -> Tensor:
-    "`log_softmax(head(hidden))` at each row's label."
+def head_logprobs(
+    head: Any, hidden: Tensor, labels: Array, places: Array, temperature: float = 1.0
+) -> Tensor:
+    "`log_softmax(head(hidden) / temperature)` at each row's label."
+    if temperature != 1 and _is_plain(head):
+        hidden, temperature = hidden / temperature, 1.0
     x, losses = Tensor(hidden.data), kernels.zeros_like(hidden.data[:, 0])
     x.requires_grad, trained = hidden.requires_grad, [p for p in head.parameters() if p.requires_grad]
     rewound, context = rewinding(), contextvars.copy_context()
 
     def run(weights: Array | None = None) -> Array | None:
-        total = head_loss(head, x, _WeightedCrossEntropy(labels, losses, weights), places)
+        total = head_loss(head, x, _score(labels, losses, weights, temperature), places)
         if total.requires_grad:
             total.backward()
         found, x.grad = x.grad, None

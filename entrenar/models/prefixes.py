@@ -11,8 +11,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
+from ..data.batches import same_start
 from ..kernels import Array
 
 # %% ../../nbs/09_models/09_prefixes.ipynb #6ebaed9f
@@ -38,11 +37,6 @@ class Node:
 LEAST_SAVED, DEEPEST = 32, 64
 
 
-def _in_common(a: Array, b: Array) -> int:
-    length = min(len(a), len(b))
-    return int(np.append(a[:length] != b[:length], True).argmax())
-
-
 def _token_at(prompts: Sequence[Array], position: int, number: int) -> list[int]:
     return prompts[number][position : position + 1].tolist()
 
@@ -54,7 +48,7 @@ def leaves_of(prompts: Sequence[Array]) -> list[Node]:
     leaves: dict[tuple[int, ...], Node] = {}
     while groups:
         group, parent, path = groups.pop()
-        common = _in_common(prompts[group[0]], prompts[group[-1]])
+        common = same_start(prompts[group[0]], prompts[group[-1]])
         if (common - (len(parent.ids) if parent else 0)) * (len(group) - 1) >= LEAST_SAVED and len(
             path
         ) < DEEPEST:

@@ -31,6 +31,9 @@ def _curve(records: Sequence[dict[str, Any]], name: str) -> tuple[Any, Any]:
     return points[:, 0], points[:, 1]
 
 
+_OF_OBJECTIVES = "reward", "completion_length", "reward_accuracy", "reward_margin", "kl"
+
+
 def _panels(records: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
     metrics = list(dict.fromkeys(name for record in records for name in record if name.startswith("val_")))
     metrics = [name for name in metrics if name != "val_cut_off"]
@@ -39,12 +42,23 @@ def _panels(records: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
         for name in metrics
         if name[4:] in ("token_accuracy", "accuracy", "precision", "recall", "f1", "auc", *ON_ANSWERS)
     ]
-    panels = {"loss": ["loss", *["val_loss"] * bool(metrics)], "validation scores": shares}
-    panels |= {f"validation {name[4:]}": [name] for name in metrics if name not in (*shares, "val_loss")}
+    logged = {name for record in records for name in record}
+    both = [name for name in (*_OF_OBJECTIVES, "loss") if name in logged or name == "loss"]
+    panels = {name.replace("_", " "): [name, *{f"val_{name}"} & logged] for name in both}
+    if (
+        "reward" in both
+    ):  # its training loss is near 0 whatever happens, and its held-out loss is the reward again
+        panels |= {"loss": [], "share of groups with equal rewards": ["frac_reward_zero_std"]}
+    others = [name for name in metrics if name not in shares and name[4:] not in (*both, "cut_off_share")]
+    panels |= {"validation scores": shares} | {f"validation {name[4:]}": [name] for name in others}
     panels |= {"learning rate": ["lr"], "gradient norm": ["grad_norm"]}
     return {title: names for title, names in panels.items() if names}
 
 # %% ../../nbs/14_monitor/01_plots.ipynb #8fafc139
+def _side_of(name: str) -> str:
+    return "validation" if name.startswith("val_") else "training"
+
+
 def draw(records: Sequence[dict[str, Any]], figure: Any = None) -> Any:
     "Plot a run's records on a matplotlib figure, by default one that needs no screen."
     from matplotlib.figure import Figure
@@ -58,7 +72,7 @@ def draw(records: Sequence[dict[str, Any]], figure: Any = None) -> Any:
         axes = figure.add_subplot(lines, columns, place, title=title, xlabel="step")
         for name in names:
             steps, values = _curve(records, name)
-            label = {"loss": "training", "val_loss": "validation"}.get(name, name.removeprefix("val_"))
+            label = name[4:] if title == "validation scores" else _side_of(name)
             marker = "o" if len(steps) < 30 else ""
             axes.plot(steps, values, marker=marker, markersize=3, linewidth=1.2, label=label)
         axes.grid(alpha=0.3)

@@ -7,8 +7,10 @@ __all__ = ['score_tables', 'write_report']
 
 # %% ../../nbs/14_monitor/03_report.ipynb #a832adb1
 import base64
+import json
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import jinja2
@@ -16,7 +18,7 @@ import jinja2
 from ..base.files import read_text, write_text
 from ..evaluation.comparing import metrics_in, score_table, verdicts
 from .plots import curves_png
-from .run import Run, facts
+from .run import COMPLETIONS, Run, facts
 from .snapshot import epoch_table
 
 # %% ../../nbs/14_monitor/03_report.ipynb #c243633d
@@ -44,6 +46,9 @@ th { white-space: nowrap } .scroll, pre { overflow-x: auto } pre { background: #
 {% for row in rows %}<tr><td>{{ row.prompt }}</td><td>{{ row.reference }}</td>
 <td>{{ row.before }}</td><td>{{ row.after }}</td></tr>{% endfor %}
 </table>{% endfor %}
+{% for step, rows in samples %}<h2>Samples from step {{ step }}</h2><p>{{ rows[0].prompt }}</p><table class="rows">
+<tr><th style="width: 5rem">reward</th><th>answer</th></tr>
+{% for row in rows %}<tr><td>{{ row.reward }}</td><td>{{ row.completion }}</td></tr>{% endfor %}</table>{% endfor %}
 <h2>Curves</h2><img alt="Loss, learning rate and gradient norm by step" src="data:image/png;base64,{{ curves }}">
 <h2>Epochs</h2><div class="scroll"><table><tr>{% for cell in epochs[0] %}<th>{{ cell }}</th>{% endfor %}</tr>
 {% for row in epochs[1:] %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}</table></div>
@@ -99,6 +104,20 @@ def score_tables(summary: dict[str, Any]) -> Iterator[tuple[str, list[list[str]]
             )
 
 # %% ../../nbs/14_monitor/03_report.ipynb #1ae5536e
+def _samples(run: Run) -> list[tuple[int, list[dict[str, Any]]]]:
+    "The answers that GRPO kept from its first step and its last."
+    steps: dict[int, list[dict[str, Any]]] = {}
+    with suppress(OSError, ValueError, LookupError, TypeError), (run.path / COMPLETIONS).open("rb") as file:
+        for row in map(json.loads, file):
+            if len(steps) == 2 and row["step"] not in steps:
+                steps.popitem()
+            prompt = row["prompt"] if isinstance(row["prompt"], str) else row["prompt"][-1]["content"]
+            steps.setdefault(row["step"], []).append(
+                row | {"prompt": prompt, "reward": f"{float(row['reward']):.3g}"}
+            )
+    return list(steps.items())
+
+
 def write_report(run: Run) -> None:
     "Write `report.html` in the run's folder."
     summary = run.summary
@@ -112,6 +131,7 @@ def write_report(run: Run) -> None:
         manifest=read_text(run.path / "manifest.yaml", limit=1_000_000),
         tables=list(score_tables(summary)),
         examples=summary.get("task_scores", {}).get("examples", {}),
+        samples=_samples(run),
         **_confusion(summary),
     )
     write_text(run.path / "report.html", page)

@@ -26,7 +26,10 @@ Defaults = Iterator[tuple[Any, dict[str, Any]]]  # sections, each with values fo
 
 
 def _defaults_for_weights(m: Manifest) -> Defaults:
-    yield m.optimizer, {"lr": 1e-3 if m.model.architecture else 2e-4 if m.lora else 2e-5}
+    rate = (2e-4 if m.lora else 2e-5) / (20 if m.aligning else 1)
+    yield m.optimizer, {"lr": 1e-3 if m.model.architecture else float(f"{rate:.0e}")}
+    if m.distillation and m.distillation.on_policy:
+        yield m.distillation, {"max_tokens": 128}
     if m.scheduler.name == "one_cycle" and not has_momentum(m.optimizer.name):
         yield m.scheduler, {"cycle_momentum": False}
     for _, section, variants, name in variant_sections(m):

@@ -64,6 +64,14 @@ class Task(ABC):
         "Set the right parameters to train."
         choose_what_trains(model, self.m.lora)
 
+    def objective_for(self, model: Any) -> Objective | None:
+        "What a model that is ready, and on its device, trains on."
+        return self.objective
+
+    def callbacks(self) -> list[Any]:
+        "Any that this objective needs."
+        return []
+
     def classes(self) -> Array:
         "Each row's class, for a task that has classes."
         raise NotImplementedError
@@ -101,6 +109,18 @@ class Task(ABC):
         "For `predict`: a function that gives a prediction for each row of a table."
         raise InputError(f"{source} predicts no class or number.")
 
+    @staticmethod
+    def dataset_type(m: Manifest) -> Any:
+        "For a language model: the class that reads its rows."
+        return TokenDataset
+
+    @classmethod
+    def own_loss(
+        cls, model: Any, rows: Rows, run: Manifest, reading: dict[str, Any]
+    ) -> tuple[Any, Objective] | None:
+        "For `eval` of a language model: a dataset and an objective, if these rows are not for the model's own loss."
+        return None
+
     @classmethod
     def export_check(cls, model: Any, run: Manifest) -> Callable[..., TokenDataset] | None:
         "For `export`: a function that makes rows, less some columns, into a dataset to check on, if the check takes rows."
@@ -113,20 +133,29 @@ def _kind_of(model: Any) -> str:
     )
 
 
+def _class_of(m: Manifest, kind: str) -> Any:
+    own = (
+        m.aligning
+        and kind == "decoder"
+        and f"entrenar.run.tasks.aligning:{'Reward' if m.grpo else 'Preference'}Task"
+    )
+    return pkgutil.resolve_name(own or home_of(m.model.task, kind))
+
+
 def task_for(model: Any, run: Manifest) -> type[Task]:
     "The task of a saved model, from the run that made it."
-    return pkgutil.resolve_name(home_of(run.model.task, _kind_of(model)))
+    return _class_of(run, _kind_of(model))
 
 
 def open_task(m: Manifest, started: datetime.datetime, objective: Objective | None = None) -> Task:
     "The task that a resolved manifest describes, with no rows yet."
-    if objective and m.distillation:
-        raise InputError("distillation: is an objective itself, so it cannot go with another. Keep one.")
+    for name in filter(vars(m).get, ["distillation", "preference", "grpo"] if objective else []):
+        raise InputError(f"{name}: is an objective itself, so it cannot go with another. Keep one.")
     base = starting_model(m) if m.model.source else None
     kind = new_kind(m) or _kind_of(base)
     if m.model.task:
         refuse_misfits(m, kind)
-    return pkgutil.resolve_name(home_of(m.model.task, kind))(m, base, started, objective)
+    return _class_of(m, kind)(m, base, started, objective)
 
 # %% ../../nbs/19_run/02_task.ipynb #e409fb63
 def refuse_misfits(m: Manifest, kind: str) -> None:

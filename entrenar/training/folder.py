@@ -25,7 +25,7 @@ from ..base.memory import peak_memory
 from ..base.outputs import Kind
 from ..base.spans import active, file_span
 from ..formats.folders import ADAPTER, CARD, CHECKPOINT, MODEL, is_our_card
-from ..monitor.run import FORMAT_VERSION, Record, this_process
+from ..monitor.run import COMPLETIONS, FORMAT_VERSION, Record, this_process
 from .loop import Callback, Trainer
 from .metering import Meter
 from .progress import unit_of
@@ -54,7 +54,7 @@ _LEFTOVERS = [f"{'[0-9a-f]' * 8}.{end}" for end in ("partial", "old")]  # as `at
 _STEPS = [f"step-*/{name}" for name in CHECKPOINT.files]
 _STEPS += [f".step-*.{end}{inner}" for end in _LEFTOVERS for inner in ("", "/*")]
 _EVENTS = "events.out.tfevents.*"
-_RECORDS = ("trace.json", "trace.*.json", "metrics.jsonl", "summary.json")
+_RECORDS = ("trace.json", "trace.*.json", "metrics.jsonl", "summary.json", COMPLETIONS)
 _IN_A_FOLD = [*_RECORDS, *(f".*.{end}" for end in _LEFTOVERS), f"tensorboard/{_EVENTS}"]
 _IN_A_FOLD += [f"checkpoints/{name}" for name in _STEPS]
 SUBFOLDERS = {

@@ -62,13 +62,16 @@ class Progress(Callback):
         if "loss" in record:
             self._recent.append(record)
             if self._due("step", trainer, 0.1 if self._bar.live.is_started else 10):
-                self._show(trainer, record["loss"])
+                self._show(trainer, record)
 
-    def _show(self, trainer: Trainer, loss: float) -> None:
+    def _show(self, trainer: Trainer, record: Record) -> None:
         speed, left = pace(list(self._recent), trainer.total_steps)
         left = min(left, max(0, trainer.duration - trainer.seconds))
         total = f"/{trainer.total_steps}" if math.isfinite(trainer.total_steps) else ""
-        line = f"step {trainer.step}{total}  loss {loss:.4f}"
+        line = f"step {trainer.step}{total}  loss {record['loss']:.4f}"
+        line += "".join(
+            f"  {name} {record[name]:.3f}" for name in ("reward", "reward_margin") if name in record
+        )
         if len(self._recent) > 2:  # the first step is slow
             line += f"  {speed:,.0f} {self._unit}/s  {clock(left)} left"
         self._bar.update(self._task, description=line, completed=trainer.progress)

@@ -57,12 +57,20 @@ def share_of(rows: Array, lengths: Array | None, rank: int, size: int, groups: A
     return rows[split_keeping(groups, costs, lambda each: _evened(each, size))[rank]]
 
 
-def _own_batches(world: World, objective: Objective, model: Any, loader: Loader, rows: Array) -> list[Batch]:
-    groups = objective.groups(loader.dataset, rows)
+def _own_batches(rank: "Rank", objective: Objective, loader: Loader, rows: Array) -> list[Batch]:
+    def from_all_ranks(values: list[Any]) -> list[Any]:
+        rank.shards.serve()  # another rank may be running the model
+        return list(itertools.chain.from_iterable(world.exchange(values)))
+
+    world, groups = rank.world, objective.groups(loader.dataset, rows)
     own = share_of(rows, loader.dataset.lengths(rows), world.rank, world.size, groups)
     smaller = copy.copy(loader)
     smaller.batch_size = -(-loader.batch_size // world.size)
-    return objective.batches(model, smaller, own) if len(own) else []
+    vars(objective)["from_all_ranks"] = from_all_ranks
+    try:
+        return objective.batches(rank.trainer.model, smaller, own) if len(own) or objective.confers else []
+    finally:
+        del vars(objective)["from_all_ranks"]
 
 # %% ../../nbs/17_training/10_sharing.ipynb #50522384
 @dataclass
@@ -123,7 +131,7 @@ def _find_gradients(rank: Rank, settings: dict[str, Any]) -> Sums:
     _catch_up(rank, settings)
     trainer, world = rank.trainer, rank.world
     rows = trainer.loader.rows_at(trainer.step + 1)
-    batches = _own_batches(world, trainer.criterion, trainer.model, trainer.loader, rows)
+    batches = _own_batches(rank, trainer.criterion, trainer.loader, rows)
     rank.shards.serve()  # another rank may be generating its batches
     expected = sum(world.meet(sum(len(batch.labels) for batch in batches)))
     rank.shards.begin()
@@ -168,7 +176,7 @@ def _tally(rank: Rank, settings: dict[str, Any], rows: list[int], size: int, kee
     if objective.groups(trainer.loader.dataset, np.array(rows[:size])) is None:
         size *= world.size  # which would change the groups, if there were any
     loader = Loader(trainer.loader.dataset, size, shuffle=False, rows=np.array(rows))
-    own_batches = functools.partial(_own_batches, world, objective, trainer.model, loader)
+    own_batches = functools.partial(_own_batches, rank, objective, loader)
     steps = map(loader.rows_at, range(1, len(loader) + 1))
     own = tally(
         trainer.model, objective, itertools.chain.from_iterable(map(own_batches, steps)), keep_outputs

@@ -57,7 +57,7 @@ class Validation(Callback):
 # %% ../../nbs/17_training/02_validation.ipynb #9809c25b
 _DIRECTIONS = {
     "min": {"loss", "perplexity", "mae", "mse", "rmse", "error"},
-    "max": {"accuracy", "precision", "recall", "f1", "auc", "r2", "margin"},
+    "max": {"accuracy", "precision", "recall", "f1", "auc", "r2", "margin", "reward"},
 }
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import entrenar as en
+import support
 from entrenar.manifest import Manifest
 from entrenar.manifest.fields import section_in
 from support import CHATML, chats, disturb, tiny_tokenizer, write_rows
@@ -20,6 +21,8 @@ STOPPING = "training.epochs=5; training.early_stopping={patience: 1}"
 BEST = "training.epochs=3; training.checkpoint.save_best=true"
 STAGES = "training={max_steps: 5, curriculum: [{data: [val.jsonl, train.jsonl], until_step: 2}]}"
 FOLDS = f"{TABLE}; training.validation.cross_validation.folds=2"
+JUDGED = "data={train: judged.jsonl, loader: {batch_size: 4}}"
+GRPO = "training.max_steps=2; grpo={rewards: rewards.py:length, num_generations: 2, max_tokens: 4}"
 ALERT = "monitoring.alerts=[{condition: exploding_gradient}]"
 STALL = "optimizer.lr=0; training.epochs=3; monitoring.alerts=[{condition: stall, patience: 8}]"
 
@@ -51,6 +54,16 @@ CASES = {
     "data={train: pairs.jsonl, input_column: q}": "data.output_column=a",
     "distillation.teacher.source=other": """distillation.enabled=false; distillation.temperature=1; distillation.alpha=0.9;
         distillation.top_k=3; distillation.layers.enabled=true""",
+    "distillation={teacher: other, on_policy: 0.5, max_tokens: 3}": "distillation.on_policy=1; distillation.max_tokens=1",
+    f"{JUDGED}; preference={{}}": """preference.method=orpo; preference.method=simpo; preference.method=kto; preference.beta=1;
+        preference.loss_type=hinge; preference.loss_type=ipo; preference.enabled=false""",
+    f"{JUDGED}; preference.loss_type=robust": "preference.label_smoothing=0.2",
+    f"{JUDGED}; preference.method=simpo": "preference.label_smoothing=0.2; preference.simpo_gamma=0",
+    f"{JUDGED}; preference.method=kto": "preference.desirable_weight=2; preference.undesirable_weight=2",
+    GRPO: """grpo.enabled=false; grpo.rewards=exact_match; grpo.reward_weights=-1; grpo.num_generations=3; grpo.max_tokens=3;
+        grpo.temperature=0.5; grpo.top_p=0.5; grpo.top_k=9; grpo.beta=1; grpo.scale_rewards=batch; grpo.scale_rewards=none;
+        grpo.loss_type=grpo; grpo.loss_type=dr_grpo; grpo.mask_truncated_completions=true""",
+    f"{GRPO}; training.mixed_precision.dtype=bfloat16": "grpo.epsilon=1e-5; grpo.epsilon_high=1e-5",
     "distillation={teacher: other, layers: {}}": """distillation.layers.pairs=[[1, 0]]; distillation.layers.loss=mse;
         distillation.layers.weight=2; distillation.layers.progressive=false""",
     "distillation.teachers=[other, adapter, {source: third}]": """distillation.teachers.2.weight=3;
@@ -122,6 +135,10 @@ def files(job, tiny, monkeypatch):
         for i, row in enumerate(chats(9))
     ]
     shutil.copy(write_rows("pairs.jsonl", pairs), "pairs.txt")
+    write_rows("judged.jsonl", [row | {"completion": row["chosen"]} for row in support.pairs(8)])
+    Path("rewards.py").write_text(
+        "def length(completions):\n    return [len(str(each)) for each in completions]"
+    )
     Path("book.txt").write_text("the red cat sleeps here today\n" * 40)
     lines = ["x,colour,kind", *(f"{i * 7 % 31 / 4},{'rgb'[i % 3]},{int(i % 5 == 0)}" for i in range(40))]
     for name, kept in ("table.csv", lines), ("fewer.csv", lines[:30]):

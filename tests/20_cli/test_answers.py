@@ -290,7 +290,11 @@ def test_an_interrupted_predict_loses_no_finished_row(number, tuned, tiny, cli, 
     write_rows("new.jsonl", chats(700))
     words = "predict", tiny, "--data", "new.jsonl", "--temperature", 1, "--seed", 0, "--max-tokens", 60
     process, journal = (
-        subprocess.Popen(command(*words, "-o", "out.jsonl"), stderr=subprocess.DEVNULL),
+        subprocess.Popen(
+            command(*words, "-o", "out.jsonl"),
+            stderr=subprocess.DEVNULL,
+            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        ),
         Path("out.jsonl.unfinished.jsonl"),
     )
     while process.poll() is None and not (journal.exists() and journal.read_text().count("\n") > 5):

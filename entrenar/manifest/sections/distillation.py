@@ -63,6 +63,10 @@ class Distillation(Switch):
     "The teachers' share of the loss. The rest is cross-entropy."
     top_k: Count | None = None
     "Run each teacher once, before training, and keep this many of its likeliest tokens for each target on disk."
+    on_policy: Share = 0.0
+    "The share of rows whose last answer the student writes itself. Those are judged by the teacher alone, by the reverse KL divergence."
+    max_tokens: Count | None = None
+    "The longest answer that it writes. By default, 128."
     layers: Annotated[Layers | None, BeforeValidator(_as_layers)] = None
 
     @property
@@ -75,6 +79,15 @@ class Distillation(Switch):
             yield "distillation", "needs a teacher, with its source."
         if self.teacher and self.teachers:
             yield "distillation.teachers", "cannot go with teacher. Keep one."
+        if self.on_policy and self.top_k:
+            yield (
+                "distillation.top_k",
+                "cannot go with on_policy, where the teacher reads new text in every step.",
+            )
+        if self.max_tokens and not self.on_policy:
+            yield "distillation.max_tokens", "needs on_policy."
+        if self.on_policy == 1 and self.alpha not in (0.5, 1):
+            yield "distillation.alpha", "is for the data's answers, and on_policy: 1 uses none. Remove it."
         if self.layers and (self.top_k or len(self.teachers) > 1):
             yield (
                 "distillation.layers",
