@@ -1,6 +1,6 @@
-"""Tune SmolLM2-135M-Instruct with and without SmolLM2-360M-Instruct as its teacher, and write results/distill.json.
+"""Tune SmolLM2-135M-Instruct alone, and with SmolLM2-360M-Instruct as its teacher in two ways. It writes results/distill.json.
 
-Give a JSONL file of GSM8K's rows (Cobbe et al., 2021), with `question` and `answer`.
+Give a JSONL file of GSM8K's rows (Cobbe et al., 2021), and a folder with Banking77's train.csv and test.csv (Casanueva et al., 2020).
 """
 
 import json
@@ -8,47 +8,69 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
+import pandas
 
 import entrenar as en
-from entrenar.data import Loader, TokenDataset
+from entrenar.data.reading import read_rows
+from entrenar.evaluation.comparing import difference
+from entrenar.evaluation.scoring import Scorer
 
 STUDENT, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
-TRAIN, HELD_OUT, COLUMNS = 96, 24, {"input_column": "question", "output_column": "answer"}
 
 
-def main(data):
-    lines, teacher, results = Path(data).read_text("utf-8").splitlines(True), en.load_model(TEACHER), {}
-    held_out = TokenDataset(map(json.loads, lines[TRAIN : TRAIN + HELD_OUT]), teacher.tokenizer, **COLUMNS)
+def tuned(folder, source, rows, epochs, **more):
+    manifest = {
+        "model": {"source": source}, "data": {"train": rows}, "lora": {}, "optimizer": {"lr": 1e-3},
+        "scheduler": {"name": "cosine", "warmup": {"ratio": 0.1}}, "output": {"dir": folder},
+        "training": {"epochs": epochs, "gradient": {"clip_norm": 1.0}, "mixed_precision": {"dtype": "int8"}},
+    }  # fmt: skip
+    return en.train(manifest | more)
 
-    def score(model):
-        """Held-out loss, and the KL divergence from the teacher over its 64 likeliest tokens and the rest."""
-        divergence = en.distill.Distiller(model, opinions, temperature=1.0, alpha=1.0)
-        with en.no_grad():
-            totals = np.sum(
-                [
-                    (divergence.loss(b)[0].item(), model.loss(b)[0].item(), len(b.labels))
-                    for b in Loader(held_out)
-                ],
-                0,
-            )
-        return {"kl": totals[0] / totals[2], "loss": totals[1] / totals[2]}
 
+def compared(folder, teacher, rows, epochs, test, metrics, max_tokens):
+    """Each model's scores, and its difference from the student that trained alone."""
+    taught = {"teacher": teacher, "temperature": 1.0}
+    ways = {
+        "alone": None,
+        "taught": taught,
+        "on_policy": taught | {"on_policy": 0.5, "max_tokens": min(128, max_tokens)},
+    }
+    runs = {name: tuned(folder / name, STUDENT, rows, epochs, distillation=way) for name, way in ways.items()}
+    scorer = Scorer(list(read_rows(test)), dict.fromkeys(metrics), max_tokens=max_tokens)
+    scored = {
+        name: scorer.score(en.load_model(source))
+        for name, source in ({"teacher": teacher, "untuned": STUDENT} | runs).items()
+    }
+    return {
+        name: each.figures()
+        | {
+            "difference": difference(scored["alone"], each),
+            "seconds": name in runs and runs[name].summary["seconds"],
+        }
+        for name, each in scored.items()
+    }
+
+
+def main(gsm8k, banking):
+    sums = pandas.read_json(gsm8k, lines=True).set_axis(["prompt", "completion"], axis=1).to_dict("records")
+    train, test = (
+        pandas.read_csv(Path(banking, name))
+        .set_axis(["prompt", "completion"], axis=1)
+        .sample(frac=1, random_state=0)
+        .to_dict("records")
+        for name in ("train.csv", "test.csv")
+    )
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        opinions = en.distill.cached(en.distill.Teacher(teacher), teacher, held_out, 64, 1.0, folder=folder)
-        results["teacher"] = {"kl": 0.0, "loss": en.evaluation.evaluate(teacher, held_out)["loss"]}
-        results["untrained"] = score(en.load_model(STUDENT))
-        (folder / "train.jsonl").write_text("".join(lines[:TRAIN]), "utf-8")
-        manifest = {
-            "model": {"source": STUDENT}, "data": {"train": folder / "train.jsonl", "loader": {"batch_size": 4}} | COLUMNS,
-            "lora": {}, "optimizer": {"lr": 1e-3}, "scheduler": {"name": "cosine", "warmup": {"steps": 2}},
-        }  # fmt: skip
-        taught = {"distillation": {"teacher": TEACHER, "top_k": 64, "temperature": 1.0, "alpha": 0.5}}
-        for name, extra in {"alone": {}, "taught": taught}.items():
-            results[name] = score(
-                en.load_model(en.train(manifest | extra | {"output": {"dir": folder / name}}))
-            )
+        teacher = str(tuned(folder / "teacher", TEACHER, train[:3000], 1).path)
+        results = {
+            "Banking77": compared(
+                folder / "banking", teacher, train[:400], 2, test[:800], ["exact_match"], 16
+            ),
+            "GSM8K": compared(
+                folder / "sums", TEACHER, sums[:192], 1, sums[-200:], ["number", "rouge_l"], 192
+            ),
+        }
     (Path(__file__).parent / "results/distill.json").write_text(text := json.dumps(results, indent=1) + "\n")
     print(text)
 
