@@ -28,6 +28,7 @@ PARTS = {
     "speed_tokens": ["tokenize"],
     "speed_generation": ["generation", "batched"],
     "speed_aligning": ["dpo", "grpo"],
+    "speed_families": ["qwen3_5", "lfm2"],
     "speed_accuracy": ["accuracy", "quality"],
 }
 

@@ -80,12 +80,23 @@ def tinyllama():
     return _finished(backend, ZEPHYR, "<s>", "</s>")
 
 
+def phi3():
+    backend = _backend()
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    stripping = [
+        AddedToken(text, rstrip=True, normalized=False)
+        for text in ("</s>", "<|user|>", "<|assistant|>", "<|end|>")
+    ]
+    return _finished(backend, ZEPHYR.replace("eos_token", "'<|end|>'"), "<s>", "<|endoftext|>", *stripping)
+
+
 # Each with what a plain prompt must begin with in llama.cpp.
 REAL_RULES = {
     "gemma 3": (gemma, ""),
     "gemma 3, normalized": (lambda: gemma(True), ""),
     "mistral v0.3": (mistral, " "),
     "mistral v0.3 base": (lambda: mistral(None), ""),
+    "phi-3": (phi3, "<s>"),
     "tinyllama": (tinyllama, "<s>"),
     "tinyllama saved again": (lambda: mistral(ZEPHYR), "<s> "),
 }

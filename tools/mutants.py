@@ -31,6 +31,7 @@ from gates import LIMITS
 ROOT = Path(__file__).parents[1]
 # The modules to mutate. Beside its own chapter, each meets these files in tests/, or those of their tests that match a pattern.
 TESTS = {
+    "autograd/parts": ("modern_models", "no_gradient"),
     "autograd/*": ("values autograd savings", ""),
     "optim/*": ("values optim", ""),
     "lora/*": ("lora models", ""),
@@ -40,6 +41,8 @@ TESTS = {
     "kernels/products": ("kernels integers", "matmul|tuning|bounds|any_shape|micro_kernel|run_says"),
     "kernels/dots": ("batched_generation kernels", "row_of_a_product|matmul"),
     "kernels/pages": ("batched_generation", "neighbours|block_of_keys"),
+    "kernels/convolution": ("modern_models", "no_gradient.*lfm2"),
+    "kernels/delta_rule": ("modern_models", "delta_rule|no_gradient.*qwen3_5"),
     "kernels/low_rank": ("bytes", "loras"),
     "kernels/hadamard": ("bytes", "equation|saturates|outliers"),
     "kernels/byte_products": ("bytes", "equation|saturates|outliers"),

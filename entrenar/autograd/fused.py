@@ -22,7 +22,7 @@ from .tape import is_grad_enabled, once
 from .tensor import Tensor, as_tensor, record
 from ..kernels import Arithmetic, Array, arithmetic_for, matmul, rows
 from ..kernels.packed_attention import ALL, MaskOptions
-from ..kernels.replay import record_call
+from ..kernels.replay import record_call, record_result
 
 # %% ../../nbs/02_gradients/08_fused.ipynb #6205817e
 class LowRank(NamedTuple):
@@ -134,9 +134,23 @@ def activate(name: str, *inputs: Tensor) -> Tensor:
     )
 
 # %% ../../nbs/02_gradients/08_fused.ipynb #8ad7be26
-def rope(x: Tensor, cos: Array, sin: Array) -> Tensor:
-    "Turn each head of `x` [T, H × D] by its token's angles [T, D / 2]."
-    return record(kernels.rotate(x.data, cos, sin), (x,), lambda g: (kernels.rotate(g, cos, sin, -1.0),))
+def _rotated(x: Array, cos: Array, sin: Array, sign: float, head_size: int) -> Array:
+    if head_size in (0, width := 2 * cos.shape[1]):
+        return kernels.rotate(x, cos, sin, sign)
+
+    def partly() -> Array:
+        heads = x.copy().reshape(len(x), x.shape[1] // head_size, head_size)
+        first = heads[:, :, :width]
+        first[...] = kernels.rotate(first.reshape(len(x), -1), cos, sin, sign).reshape(first.shape)
+        return heads.reshape(x.shape)
+
+    return record_result(partly)
+
+
+def rope(x: Tensor, cos: Array, sin: Array, head_size: int = 0) -> Tensor:
+    "Turn each head of `x` [T, H × D] by its token's angles [T, D / 2]. Of a larger `head_size`, the rest stays as it is."
+    out = _rotated(x.data, cos, sin, 1.0, head_size)
+    return record(out, (x,), lambda g: (_rotated(g, cos, sin, -1.0, head_size),))
 
 
 def attention(

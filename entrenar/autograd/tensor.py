@@ -130,7 +130,9 @@ def _map(
 ) -> "Tensor":
     "`whole` says that whole numbers stay so."
     saved = x.saved()
-    return record(function(x.data if whole else _floats(x)), (x,), lambda g: (g * slope(saved()),))
+    return record(
+        record_result(function, x.data if whole else _floats(x)), (x,), lambda g: (g * slope(saved()),)
+    )
 
 
 def _bound(x: "Tensor", bound: Any, pick: np.ufunc) -> "Tensor":

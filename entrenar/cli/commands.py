@@ -70,7 +70,12 @@ def print_facts(facts: Mapping[str, Any], as_json: bool = False) -> None:
 # %% ../../nbs/20_cli/08_commands.ipynb #40ae306b
 @app.command()
 def init(
-    template: Annotated[str, typer.Option(help="lora, qlora, full, tabular, classify or distill.")] = "lora",
+    template: Annotated[
+        str,
+        typer.Option(
+            help="lora, qlora, full, tabular, classify, distill, on_policy, dpo, orpo, simpo, kto or grpo."
+        ),
+    ] = "lora",
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write to this file, and not to stdout.")
     ] = None,

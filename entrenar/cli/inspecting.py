@@ -27,12 +27,13 @@ from ..data.tokenizer import Tokenizer, load_tokenizer
 from ..data.vocabulary import from_gguf
 from ..formats.gguf_file import Gguf, is_gguf
 from ..formats.hub import locate
+from ..formats.multimodal import is_multimodal, text_config, towers_in
 from ..formats.packed import plain_config, unpacked
 from ..formats.safetensors import Safetensors, lazy_tensor
 from ..formats.weights import read_weights
 from ..kernels import Stored
 from ..kernels.stored import number_format_of
-from ..lora import peft
+from ..lora import files as adapter_files
 from ..models.gguf_mapping import config_in
 from ..models.loading import architecture_of
 from ..monitor.report import facts
@@ -79,6 +80,8 @@ def _model(folder: Path) -> dict[str, Any]:
     sizes = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads vocab_size max_position_embeddings layers"
     found = {"kind": "model", "architecture": config.get("model_type")}
     found |= _tensors(unpacked(config, read_weights(folder), folder))
+    found |= {"left out": towers_in(read_weights(folder))} if is_multimodal(config) else {}
+    config = text_config(config)
     found |= {name: config[name] for name in sizes.split() if name in config}
     try:
         settings = architecture_of(config, "cannot be run").settings_type.read(plain_config(config), folder)
@@ -95,7 +98,7 @@ def _model(folder: Path) -> dict[str, Any]:
 
 # %% ../../nbs/20_cli/07_inspecting.ipynb #e40d49ff
 def _adapter(folder: Path) -> dict[str, Any]:
-    config = read_json(folder / peft.CONFIG)
+    config = read_json(folder / adapter_files.CONFIG)
     names = {"base_model_name_or_path": "base model", "r": "rank"}
     keys = [
         *names,
@@ -107,7 +110,7 @@ def _adapter(folder: Path) -> dict[str, Any]:
         "use_dora",
     ]
     settings = {names.get(key, key.removeprefix("lora_")): config[key] for key in keys if config.get(key)}
-    return {"kind": "adapter"} | settings | _tensors(Safetensors(folder / peft.WEIGHTS))
+    return {"kind": "adapter"} | settings | _tensors(Safetensors(folder / adapter_files.WEIGHTS))
 
 # %% ../../nbs/20_cli/07_inspecting.ipynb #28275a8f
 def _cell(value: Any) -> Any:
@@ -146,7 +149,7 @@ def _data(source: Rows) -> dict[str, Any]:
 # %% ../../nbs/20_cli/07_inspecting.ipynb #342a81d7
 def _is_data(path: Path, source: str) -> bool:
     if path.is_dir():
-        ours = "summary.json", "config.json", peft.CONFIG, "tokenizer.json"
+        ours = "summary.json", "config.json", adapter_files.CONFIG, "tokenizer.json"
         return not any((path / name).exists() for name in ours) and any(map(named_format, path.rglob("*")))
     if path.is_file():
         return not is_gguf(path) and path.suffix != ".safetensors"
@@ -168,10 +171,10 @@ def describe(source: str, **reading: Any) -> dict[str, Any]:
     if (path / "summary.json").exists():
         steps = ", ".join(map(str, saved_steps(path / "checkpoints")))
         return {"kind": "run"} | facts(Run(path)) | {"checkpoints": steps or "none"}
-    folder = peft.adapter_in(source) or locate(source, check=lambda config: None)
-    for name, reader in (peft.CONFIG, _adapter), ("config.json", _model):
+    folder = adapter_files.adapter_in(source) or locate(source, check=lambda config: None)
+    for name, reader in (adapter_files.CONFIG, _adapter), ("config.json", _model):
         if (folder / name).exists():
             return reader(folder)
     raise InputError(
-        f"{source} is not a model, an adapter or a run. Give the folder that holds config.json, {peft.CONFIG} or summary.json."
+        f"{source} is not a model, an adapter or a run. Give the folder that holds config.json, {adapter_files.CONFIG} or summary.json."
     )

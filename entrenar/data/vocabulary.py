@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['RULES', 'NORMAL', 'UNKNOWN', 'CONTROL', 'USER_DEFINED', 'UNUSED', 'BYTE', 'UNRANKED', 'Rules', 'patterns_of',
-           'start_token', 'sample_chat', 'switches', 'needs_first_space', 'to_gguf', 'templates_in', 'from_gguf']
+           'start_token', 'sample_chat', 'switches', 'needs_first_space', 'name_for', 'to_gguf', 'templates_in',
+           'from_gguf']
 
 # %% ../../nbs/08_data/04_vocabulary.ipynb #0d1e4eff
 import functools
@@ -39,13 +40,21 @@ _TEKKEN = (
     + r"|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 
+_MARKED = (
+    _LLAMA3.replace("{1,3}", "")
+    .replace(r"?\p{L}+", r"?[\p{L}\p{M}]+")
+    .replace(r"[^\s\p{L}", r"[^\s\p{L}\p{M}")
+)
+_GPT4O = _TEKKEN.replace(r"|\p{N}|", _SHORT + r"?|\p{N}{1,3}|").replace(f"{_LOWER}+|", f"{_LOWER}+{_SHORT}?|")
 RULES = {  # we write the first of each line's names
     Rules((_GPT2,)): ["gpt-2", "phi-2", "mpt", "olmo"],
     Rules((r"\p{N}", _GPT2)): ["smollm", "starcoder", "refact"],
-    Rules((_LLAMA3,), whole_words=True): ["llama-bpe", "llama3", "llama-v3"],
+    Rules((_LLAMA3,), whole_words=True): ["llama-bpe", "llama3", "llama-v3", "lfm2"],
     Rules((_LLAMA3,)): ["smaug-bpe", "dbrx"],
     Rules((_LLAMA3.replace("{1,3}", ""),)): ["qwen2", "deepseek-r1-qwen", "stablelm2"],
     Rules((_TEKKEN,), whole_words=True): ["tekken"],
+    Rules((_MARKED,)): ["qwen35"],
+    Rules((_GPT4O,)): ["gpt-4o"],
 }
 
 # %% ../../nbs/08_data/04_vocabulary.ipynb #3a6768bd
@@ -171,6 +180,20 @@ def needs_first_space(tokenizer: Tokenizer) -> bool:
     "Whether the tokenizer puts a space before a chat, and llama.cpp will not."
     return _spaces_added(tokenizer, sample_chat(tokenizer)) == (True, False)
 
+# %% ../../nbs/08_data/04_vocabulary.ipynb #beb95284
+_KEEP_SPACE = {"<unk>", "<s>", "<|endoftext|>"}
+
+
+def name_for(title: str, tokenizer: Tokenizer) -> str:
+    "A model's name, which asks for the right handling of spaces."
+    stripping = {
+        added.content: added.rstrip for added in tokenizer.backend.get_added_tokens_decoder().values()
+    }
+    as_phi3 = stripping.keys() > {*_KEEP_SPACE, "</s>"} and all(
+        strips != (t in _KEEP_SPACE) for t, strips in stripping.items()
+    )
+    return re.sub(r"(?i)(?<=phi)-?(?=3)|(?<=modern)-(?=bert)", "_", title) + " (phi3)" * as_phi3
+
 # %% ../../nbs/08_data/04_vocabulary.ipynb #fe331468
 _TEMPLATES = "tokenizer.chat_template", "tokenizer.chat_template.tool_use"
 
@@ -216,14 +239,17 @@ def _byte_level(given: Mapping[str, Any], vocabulary: dict[str, int]) -> tokeniz
 
 # %% ../../nbs/08_data/04_vocabulary.ipynb #72d22d96
 def _sentencepiece(given: Mapping[str, Any], vocabulary: dict[str, int]) -> tokenizers.Tokenizer:
-    normal = [
-        token for token, i in vocabulary.items() if given["token_type"][i] == NORMAL and len(token) < 256
-    ]
-    order = sorted(normal, key=lambda token: -given["scores"][vocabulary[token]])
-    cuts = ((token[:cut], token[cut:]) for token in order for cut in range(1, len(token)))
+    if given["model"] == "gemma4":
+        cuts = (merge.partition(" ")[::2] for merge in given["merges"])
+    else:
+        normal = [
+            token for token, i in vocabulary.items() if given["token_type"][i] == NORMAL and len(token) < 256
+        ]
+        order = sorted(normal, key=lambda token: -given["scores"][vocabulary[token]])
+        cuts = ((token[:cut], token[cut:]) for token in order for cut in range(1, len(token)))
     merges = [(a, b) for a, b in cuts if a in vocabulary and b in vocabulary]
     backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, merges, byte_fallback=True))
-    spaced = bool(given.get("add_space_prefix", True))
+    spaced = bool(given.get("add_space_prefix", given["model"] == "llama"))
     backend.normalizer = normalizers.Sequence(
         [*[normalizers.Prepend("▁")] * spaced, normalizers.Replace(" ", "▁")]
     )
@@ -236,16 +262,34 @@ def _sentencepiece(given: Mapping[str, Any], vocabulary: dict[str, int]) -> toke
 # %% ../../nbs/08_data/04_vocabulary.ipynb #951e4ee8
 def _tokenizer(given: Mapping[str, Any], template: str | None, for_tools: str | None) -> Tokenizer:
     tokens, kinds = given["tokens"], given["token_type"]
-    if not (make := {"gpt2": _byte_level, "llama": _sentencepiece}.get(given["model"])):
+    if not (
+        make := {"gpt2": _byte_level, "llama": _sentencepiece, "gemma4": _sentencepiece}.get(given["model"])
+    ):
         raise InputError(
             f"the tokenizer {brief(given['model'])} is not supported. Use the model's Hugging Face folder"
         )
     last = max(i for i, kind in enumerate(kinds) if kind != UNUSED)
     backend = make(given, {token: i for i, token in enumerate(tokens[: last + 1])})
     added = (pair for pair in zip(tokens, kinds, strict=True) if pair[1] in (UNKNOWN, CONTROL, USER_DEFINED))
-    backend.add_tokens([AddedToken(t, special=kind != USER_DEFINED, normalized=False) for t, kind in added])
+    backend.add_tokens(
+        [
+            AddedToken(
+                t,
+                special=kind != USER_DEFINED,
+                normalized=False,
+                rstrip=given["strips"] and t not in _KEEP_SPACE,
+            )
+            for t, kind in added
+        ]
+    )
     ids = {key: given[f"{name}_token_id"] for key, name in _SPECIAL.items() if f"{name}_token_id" in given}
-    usually = given["model"] == "llama" or given["pre"] in ("llama-bpe", "llama3", "llama-v3", "tekken")
+    usually = given["model"] != "gpt2" or given["pre"] in (
+        "llama-bpe",
+        "llama3",
+        "llama-v3",
+        "lfm2",
+        "tekken",
+    )
     marks = [
         key for key, default in [("bos", usually), ("eos", False)] if given.get(f"add_{key}_token", default)
     ]
@@ -275,6 +319,7 @@ def from_gguf(metadata: Mapping[str, Any], place: object) -> Tokenizer:
         for prefix in (_PREFIX, _PLAIN)
     )
     given |= {key: plain[key] for key in ("add_bos_token", "add_eos_token") if key in plain}
+    given["strips"] = bool(re.search("(?i)phi-?3", str(metadata.get("general.name"))))
     given["first_space"] = plain.get("add_space_prefix")
     try:
         if not all(isinstance(source, str | None) for source in templates_in(metadata)):

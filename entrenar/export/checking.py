@@ -79,7 +79,7 @@ def log_probabilities(model: Any, batch: TokenBatch, wait: Wait) -> Array:
     }
     with rerouted(forwards), nn.module.evaluating(model), np.errstate(all="ignore"):
         hidden = model.backbone(batch.inputs, Layout(batch.offsets, batch.positions))
-        logits = model.lm_head(hidden[batch.targets]).numpy()
+        logits = model.head(hidden[batch.targets]).numpy()
         for row in logits:  # a row stays in the cache
             row -= row.max()
             row -= np.log(np.exp(row).sum())

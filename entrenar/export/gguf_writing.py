@@ -7,20 +7,22 @@ __all__ = ['file_type', 'tensor_format', 'metadata_of', 'write_gguf', 'write_ggu
 
 # %% ../../nbs/11_export/02_gguf.ipynb #f2d7580a
 import functools
-import re
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ..base.errors import InputError, brief, say, suggest
 from ..base.types import FILE_TYPES, FLOAT_TYPES, MIXES, unwritten_type
 from ..data.tokenizer import Tokenizer
-from ..data.vocabulary import start_token, switches, to_gguf
+from ..data.vocabulary import name_for, start_token, switches, to_gguf
 from .conversion import Conversion
 from ..formats.gguf_file import save_gguf
 from ..formats.safetensors import LazyTensor, lazy_tensor
 from ..kernels import BYTES_PER_VALUE, Stored
 from ..lora.adapt import layer_number, lora_layers, saved_modules
 from ..lora.peft import brought_tables
+from ..models.gguf_family import expert_number, held_shape
 from ..models.gguf_mapping import family_of, settings_to_gguf
 from ..quant.arrays import fitting
 
@@ -40,10 +42,14 @@ def tensor_format(type: str, name: str, shape: tuple[int, ...], layers: int, is_
     "The format of the tensor that llama.cpp calls `name`, in a file of this type."
     format = FLOAT_TYPES.get(type, type.removesuffix("_m"))
     layer = layer_number(name) or 0
-    if len(shape) < 2:
+    if len(shape) != 2:
         return "float32"
     sensitive = layer < layers // 8 or layer >= 7 * layers // 8 or (layer - layers // 8) % 3 == 2
-    mixed = type.endswith("_m") and sensitive and name.endswith(("attn_v.weight", "ffn_down.weight"))
+    mixed = (
+        type.endswith("_m")
+        and sensitive
+        and name.endswith(("attn_v.weight", "ffn_down.weight", "ffn_down_exps.weight"))
+    )
     rounded_head = is_head and format not in (*BYTES_PER_VALUE, "q8_0")
     return fitting("q6_k" if mixed or rounded_head else format, shape[-1])
 
@@ -63,11 +69,6 @@ def metadata_of(model: Any) -> dict[str, Any]:
     return settings | to_gguf(model.tokenizer, model.vocab_size)
 
 
-def _inert(title: str) -> str:
-    "llama.cpp strips the spaces around special tokens if a model's name holds one of these words."
-    return re.sub(r"(?i)(?<=phi)-?(?=3)|(?<=modern)-(?=bert)", "_", title)
-
-
 def _note_plain_text(tokenizer: Tokenizer) -> None:
     plain = switches(tokenizer)[1]
     start = start_token(tokenizer) * plain.get("add_bos_token", False)
@@ -85,18 +86,29 @@ def write_gguf(conversion: Conversion, type: str, path: Path, title: str) -> Non
     settings = model.settings
     metadata = metadata_of(model)
     _note_plain_text(model.tokenizer)
-    names = {name: family.tensor_name(name) for name in conversion.sources}
-    head = "output.weight" if "output.weight" in names.values() else "token_embd.weight"
+    groups = defaultdict(list)  # of one weight each, or of a layer's experts
+    for name in conversion.sources:
+        groups[family.tensor_name(name)].append(name)
+    head = "output.weight" if "output.weight" in groups else "token_embd.weight"
 
-    def make(name: str, format: str) -> Stored:
-        return family.reordered(name, Stored.of(conversion.lazy_tensor(name, format).make()), settings)
+    def make(names: list[str], format: str) -> Iterator[Stored]:
+        for name in names:
+            tensor = family.reordered(name, Stored.of(conversion.lazy_tensor(name, format).make()), settings)
+            yield family.columns_reordered(name, tensor, settings)
 
     tensors = {name: lazy_tensor(array) for name, array in settings_to_gguf(model)[1].items()}
-    for name, theirs in names.items():
-        shape = conversion.shapes[name]
+    for theirs, names in groups.items():
+        shape = conversion.shapes[names[0]]
         format = tensor_format(type, theirs, shape, settings.num_hidden_layers, theirs == head)
-        tensors[theirs] = LazyTensor(format, shape, functools.partial(make, name, format))
-    about = {"type": "model", "name": _inert(title), "file_type": FILE_TYPES[type], "quantization_version": 2}
+        format = family.format_for(names[0], format, settings)
+        shape = held_shape(shape) if expert_number(names[0]) is None else (len(names), *shape)
+        tensors[theirs] = LazyTensor(format, shape, functools.partial(make, names, format))
+    about = {
+        "type": "model",
+        "name": name_for(title, model.tokenizer),
+        "file_type": FILE_TYPES[type],
+        "quantization_version": 2,
+    }
     save_gguf(path, {f"general.{key}": value for key, value in about.items()} | metadata, tensors)
 
 # %% ../../nbs/11_export/02_gguf.ipynb #6bb07e15
@@ -117,9 +129,10 @@ def write_gguf_adapter(conversion: Conversion, format: str, path: Path) -> None:
         raise InputError(
             f"This adapter has its own {brought[0]}, which a GGUF adapter cannot hold. Export the merged model."
         )
+    outer |= {place for place in layers if expert_number(place) is not None}
     if any(place in outer or layer.lora_magnitude_vector is not None for place, layer in layers.items()):
         raise InputError(
-            "A GGUF adapter cannot hold DoRA, or LoRA on an embedding or the head. Export the merged model."
+            "A GGUF adapter cannot hold DoRA, or LoRA on an embedding, an expert or the head. Export the merged model."
         )
     alpha = float(max(abs(layer.alpha) for layer in layers.values()) or 1)
     tensors = {}
@@ -128,6 +141,7 @@ def write_gguf_adapter(conversion: Conversion, format: str, path: Path) -> None:
         gain = layer.scale * layer.rank / alpha
         down = conversion.encoded(f"{place}.lora_A.weight", Stored.of(layer.factors()[1]), format)
         up = conversion.encoded(f"{place}.lora_B.weight", Stored.of(layer.factors()[0] * gain), format)
+        down = family.columns_reordered(name, down, model.settings)
         for factor, tensor in ("a", down), ("b", family.reordered(name, up, model.settings)):
             tensors[f"{family.tensor_name(name)}.lora_{factor}"] = lazy_tensor(tensor)
     about = {"general.architecture": family.architecture, "general.type": "adapter"}

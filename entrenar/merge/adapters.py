@@ -17,7 +17,7 @@ from ..base.errors import InputError, brief
 from ..base.waiting import counted
 from ..formats.safetensors import LazyTensor
 from ..kernels import Array
-from ..lora import peft
+from ..lora import files as adapter_files
 from .methods import METHODS
 from .parents import Adapter, Parent, adapted, base_of, layer_of
 from .plan import plan
@@ -171,7 +171,7 @@ def extracted(model: Parent, base: Parent, rank: int) -> tuple[Adapter, float]:
 def write_adapter(adapter: Adapter, out: Path, lazy_tensor: Callable[[str, Stream], LazyTensor]) -> None:
     "Write an adapter's config and weights as PEFT would."
     ranks = {name.removesuffix(".weight"): len(a) for name, (_, a) in adapter.updates.items()}
-    config = peft.config_for(
+    config = adapter_files.config_for(
         {path: (rank, rank) for path, rank in ranks.items()},
         base_model_name_or_path=adapter.base, revision=adapter.revision, target_modules=list(ranks),
         modules_to_save=sorted({name.rpartition(".")[0] for name in adapter.whole}) or None, **adapter.options,
@@ -179,4 +179,6 @@ def write_adapter(adapter: Adapter, out: Path, lazy_tensor: Callable[[str, Strea
     tensors = dict(adapter.whole)
     for path, (b, a) in zip(ranks, adapter.updates.values()):
         tensors |= {f"{path}.lora_A.weight": Stream.of(a), f"{path}.lora_B.weight": Stream.of(b)}
-    peft.write_files(out, config, {peft.PREFIX + name: lazy_tensor(name, t) for name, t in tensors.items()})
+    adapter_files.write_files(
+        out, config, {adapter_files.PREFIX + name: lazy_tensor(name, t) for name, t in tensors.items()}
+    )

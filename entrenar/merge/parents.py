@@ -23,10 +23,12 @@ from ..formats import runs
 from ..formats.bases import find_base
 from ..formats.gguf_file import is_gguf
 from ..formats.hub import config_of, locate
+from ..formats.multimodal import text_name, tower_of
 from ..formats.safetensors import Safetensors
 from ..formats.weights import open_shards
 from ..kernels import Array, Stored
-from ..lora import peft
+from ..lora import files as adapter_files
+from ..lora.naming import Tensors
 from ..lora.updates import read_updates, replaced_weights
 from .streams import Stream, product
 
@@ -55,7 +57,14 @@ class Parent:
 
     @property
     def embedding(self) -> str | None:
-        return next((name for name in self.tensors if _EMBEDDING.search(name) and not layer_of(name)), None)
+        return next(
+            (
+                name
+                for name in self.tensors
+                if _EMBEDDING.search(name) and not layer_of(name) and not tower_of(name)
+            ),
+            None,
+        )
 
     def has_token_rows(self, name: str) -> bool:
         "Whether the tensor has a row for each token."
@@ -87,7 +96,7 @@ class Parent:
 
 # %% ../../nbs/12_merge/04_parents.ipynb #0773799a
 class _Reader:
-    def __init__(self, files: Iterable[Safetensors]) -> None:
+    def __init__(self, files: Iterable[Tensors | Safetensors]) -> None:
         self.files, self.count, self.read = list(files), 0, set[Stored]()
         self._rows = functools.lru_cache(4)(lambda i, name: Stored.of(self.files[i][name]))  # narrows float64
 
@@ -151,20 +160,23 @@ class Adapter:
 
 def open_adapter(source: str, revision: str | None = None) -> Adapter:
     "The adapter in a folder, in a run, or on the Hub."
-    config, file = peft.read_files(result_in(source), revision)
+    config, file = adapter_files.read_files(result_in(source), revision)
     updates, streams = read_updates(config, file), _Reader([file]).streams()
     whole = {name: streams[stored] for name, stored in replaced_weights(file).items()}
-    options = config.model_dump(include={"fan_in_fan_out", "task_type"})
+    options = config.model_dump(include={"fan_in_fan_out", "task_type"}) | {"multimodal": config.multimodal}
     base = config.base_model_name_or_path or None
     return Adapter(source, base, config.revision, updates, whole, options, [file.path.parent])
 
 # %% ../../nbs/12_merge/04_parents.ipynb #2420a745
 def adapted(model: Parent, adapter: Adapter) -> Parent:
     "The model with the adapter folded in, as it is read."
-    names = [*adapter.updates, *adapter.whole]
+    own = {text_name(name): name for name in model.tensors}
+    updates = {own.get(name, name): pair for name, pair in adapter.updates.items()}
+    whole = {own.get(name, name): tensor for name, tensor in adapter.whole.items()}
+    names = [*updates, *whole]
     model = model.prefixed_like(names)
-    tied, whole = HEAD not in model.tensors, adapter.whole
-    if tied and model.embedding and HEAD in whole.keys() & adapter.updates.keys():
+    tied = HEAD not in model.tensors
+    if tied and model.embedding and HEAD in whole.keys() & updates.keys():
         whole = {model.embedding: whole[HEAD]} | whole  # the frozen head under an update is the embedding too
     model = model.untied() if {HEAD, model.embedding} & set(names) else model
     tensors = dict(model.tensors)
@@ -179,7 +191,7 @@ def adapted(model: Parent, adapter: Adapter) -> Parent:
     for name, tensor in whole.items():
         check(name, tensor.shape)
         tensors[name] = tensor
-    for name, (b, a) in adapter.updates.items():
+    for name, (b, a) in updates.items():
         update = product(a.T, b.T) if model.is_transposed(name) else product(b, a)
         check(name, update.shape)
         tensors[name] = tensors[name].map(np.add, update)
@@ -213,9 +225,9 @@ def open_reference(reference: str, home: Path = Path()) -> Parent | Adapter:
         model, _, adapter = (part.strip() for part in reference.rpartition("+"))
         found = adapted(as_model(open_reference(model, home)), open_adapter(*_place(adapter, home)))
         return replace(found, name=reference)
-    if not is_gguf(source) and (folder := peft.adapter_in(result_in(source), revision)):
+    if not is_gguf(source) and (folder := adapter_files.adapter_in(result_in(source), revision)):
         alone = open_adapter(source, revision)
-        if not (both := peft.holds_base(source, folder)):
+        if not (both := adapter_files.holds_base(source, folder)):
             alone.base = alone.base and find_base(folder, alone.base)
         return replace(adapted(open_model(source, revision), alone) if both else alone, name=reference)
     return replace(open_model(source, revision), name=reference)

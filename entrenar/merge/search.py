@@ -25,6 +25,7 @@ from ..base.waiting import counted
 from ..data.reading import Rows
 from ..data.tokenizer import Tokenizer, load_tokenizer
 from ..data.tokens import TokenDataset
+from ..formats.multimodal import text_config
 from ..formats.safetensors import byte_count
 from ..kernels import Array, Stored, encode
 from .methods import METHODS
@@ -73,7 +74,7 @@ class Evaluator:
             vocabulary.write(Path(folder))
             tokenizer = load_tokenizer(Path(folder))
         self.files, self.vocabulary = files, vocabulary
-        self.length = min(1024, model.config.get("max_position_embeddings") or 1024)
+        self.length = min(1024, text_config(model.config).get("max_position_embeddings") or 1024)
         self.tokenizer, self.scorers = tokenizer, []
         for others, scorer in (sort_metrics(file, metrics, max_tokens=max_tokens) for file in files):
             if others:
@@ -81,7 +82,7 @@ class Evaluator:
                     f"--metrics {next(iter(others))} does not score answers. Choose one such as exact_match."
                 )
             self.scorers.append(scorer)
-        self.datasets = self._read(tokenizer, (model.config | vocabulary.config)["vocab_size"])
+        self.datasets = self._read(tokenizer, (text_config(model.config) | vocabulary.config)["vocab_size"])
 
     def _read(self, tokenizer: Tokenizer, size: int) -> list[TokenDataset | None]:
         from entrenar.evaluation.held_out import for_the_loss
@@ -104,7 +105,7 @@ class Evaluator:
         datasets, tokenizer, words = self.datasets, self.tokenizer, self.vocabulary
         own = tokenizer_in(model.folders)
         if words.places and own and words.folder and (words.grown or difference(own, words.folder)):
-            datasets = self._read(tokenizer := load_tokenizer(own), model.config["vocab_size"])
+            datasets = self._read(tokenizer := load_tokenizer(own), text_config(model.config)["vocab_size"])
         tensors = {name: _stored(each) for name, each in counted(model.tensors.items(), "Merging tensors")}
         network, found = (
             build(model.config, tensors, model.name).eval(),

@@ -1,6 +1,7 @@
 """Architectures, and loading them."""
 
-from . import bert, gemma, gpt2, qwen  # noqa: F401  (each adds its classes to network.ARCHITECTURES)
+# Each of these adds its classes to network.ARCHITECTURES.
+from . import bert, experts, gemma, gemma4, gpt2, granite, lfm2, ministral, phi, qwen, qwen3_5, smollm3  # noqa: F401
 from .causal import CausalLM
 from .encoder import Encoder
 from .llama import Llama

@@ -46,6 +46,7 @@ class Mixer(nn.Module):
 
     shares_prefixes = False  # whether it follows `Layout.with_prefix`
     replayable = False  # whether every token makes the same recorded calls, and may be run twice
+    cpu_only: str | None = None  # what it is called, if it has no kernels for a GPU
 
     def make_cache(self) -> Cache:
         return Cache()
@@ -80,6 +81,10 @@ def mixer_of(block: Block) -> Mixer:
 CHECKPOINT_TOKENS = 1536
 
 
+def _run(block: Block, layout: Layout, cache: Any, outputs: Array | None, x: Tensor, *more: Tensor) -> Tensor:
+    return block(x, layout, cache, outputs, *more)
+
+
 class Backbone(nn.Module):
     "From packed ids to final hidden states. A family gives it `blocks`, `embed` and `final_norm`."
 
@@ -92,16 +97,20 @@ class Backbone(nn.Module):
         caches: Sequence[Cache] | None = None, states: list[Tensor] | None = None,
     ) -> Tensor:  # fmt: skip
         "The hidden states of the tokens in `outputs`, or of all. Each block's are added to `states`."
-        x, blocks = self.embed(ids, layout), list(self.blocks)
+        x, blocks, sides = self.embed(ids, layout), list(self.blocks), self.side_inputs(ids, layout)
         spared = len(blocks) * CHECKPOINT_TOKENS // (1 + int(layout.positions.max(initial=0)))
         early = outputs if states is None else None
         for i, block in enumerate(blocks):
             cache, last = caches[i] if caches else None, i == len(blocks) - 1
-            run = functools.partial(block, layout=layout, cache=cache, outputs=early if last else None)
-            x = checkpoint(run, x, block.parameters()) if i < len(blocks) - spared else run(x)
+            run, more = functools.partial(_run, block, layout, cache, early if last else None), sides(i, x)
+            x = checkpoint(run, x, block.parameters(), *more) if i < len(blocks) - spared else run(x, *more)
             if states is not None:
                 states.append(x)
         return self.final_norm(x if outputs is early else embedding(outputs, x))
+
+    def side_inputs(self, ids: Array, layout: Layout) -> Callable[[int, Tensor], Sequence[Tensor]]:
+        "For one pass, a function from each block's number and input to any more tensors that the block takes."
+        return lambda number, x: ()
 
     def make_caches(self) -> list[Cache]:
         return [mixer_of(block).make_cache() for block in self.blocks]

@@ -76,7 +76,7 @@ class NewWeights:
     "Parameters to train from scratch: small random matrices, zero biases and unit scales."
 
     def take(self, name: str, *shape: int) -> Parameter:
-        if len(shape) == 2:
+        if len(shape) > 1:
             return Parameter(0.02 * generator.standard_normal(shape, np.float32))
         return Parameter(np.full(shape, not name.endswith("bias"), np.float32))
 

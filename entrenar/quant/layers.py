@@ -23,13 +23,14 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 def inner_layers(model: nn.Module) -> dict[str, nn.Linear]:
-    "The linear layers that are neither the head nor an adapter's, by the paths they would have with no adapter."
+    "The linear layers but for the head, a router and an adapter's, by the paths they would have with no adapter."
     return {
         path.removesuffix(".base_layer"): layer
         for path, layer in model.named_modules()
         if isinstance(layer, nn.Linear)
         and not path.startswith(("lm_head", "classifier"))
         and not path.endswith(("lora_A", "lora_B"))
+        and not getattr(layer, "stays_exact", False)
     }
 
 # %% ../../nbs/05_quant/02_layers.ipynb #c7bec383

@@ -122,7 +122,7 @@ def recording(job: Job, trainer: Trainer, log: RunLog) -> Iterator[None]:
     if tokenizer := getattr(trainer.model, "tokenizer", None):
         tokenizer.set_aside()  # the rows are ids by now
     with tuned(_tuning_for(job.m, trainer)), log.recording(trainer):
-        place = several(kernels.get_num_threads(), "thread") if job.device == "cpu" else job.device
+        place = several(kernels.get_num_threads(), "thread") if trainer.model.device == "cpu" else job.device
         say(
             "Training {trainable_parameters:,} of {parameters:,} parameters on {0}.".format(
                 place, **log.summary

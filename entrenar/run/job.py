@@ -31,6 +31,7 @@ from ..manifest.rules import cpu_only_keys
 from ..manifest.schema import Manifest
 from ..manifest.sections.distillation import Distillation
 from ..models import load_model
+from ..models.network import needs_cpu
 from .dividing import divide, folds_of, length_of, read_files, stages_of
 from .optimizing import SchedulerCallback, build_optimizer, build_scheduler, matching
 from .quantizing import prepare
@@ -95,6 +96,10 @@ def inputs_of_job(job: Job, model: Any) -> dict[str, str]:
     return job.fingerprints | ({"model.source": model_fingerprint(model)} if job.m.model.source else {})
 
 # %% ../../nbs/19_run/13_job.ipynb #297e698d
+def _device_for(job: Job, model: Any) -> str:
+    return "cpu" if job.m.model.device == "auto" and needs_cpu(model) else job.device
+
+
 def _teachers(job: Job, settings: Distillation, student: Any, dataset: Any, cache: bool) -> list[Any]:
     sources = [each.source for each in settings.all_teachers]
     rows = np.concatenate([job.rows["train"], *(rows for stage in job.stages for rows in stage.rows)])
@@ -104,7 +109,7 @@ def _teachers(job: Job, settings: Distillation, student: Any, dataset: Any, cach
         teacher.prepare(student, settings.temperature)
         job.task.teach(teacher, student, source)
         job.fingerprints[f"distillation.teachers.{sources.index(source)}"] = model_fingerprint(teacher.model)
-        teacher.model.to(job.device)
+        teacher.model.to(_device_for(job, student))
         if settings.top_k and cache:
             return distill.cached(teacher, student, dataset, settings.top_k, settings.temperature, rows=rows)
         return teacher
@@ -129,13 +134,13 @@ def _build(job: Job, rows: Array, cache: bool) -> tuple[Any, Any, Any]:
         check_new_model(m, on_gpu)
     model, dataset = job.task.build(rows)
     if not m.lora:
-        check_memory(m, model, on_gpu)
+        check_memory(m, model, on_gpu and not needs_cpu(model))
     teachers = _teachers(job, m.distillation, model, dataset, cache) if m.distillation else []
     with setting(left_stored, bool(job.world and shared and shared.strategy == "fsdp")):
         job.task.ready(model, rows)
     for parameter in matching(model, m.model.freeze, "model.freeze"):
         parameter.requires_grad = False
-    model.to(job.device)
+    model.to(_device_for(job, model))
     objective = (
         _distiller(model, teachers, m.distillation) if m.distillation else job.task.objective_for(model)
     )
@@ -160,7 +165,7 @@ def _loader(job: Job, model: Any, dataset: Any, rows: Array) -> Loader:
         "accumulation_steps": job.m.training.gradient.accumulation_steps,
         "seed": job.m.seed,
         "token_budget": job.m.data.loader.token_budget
-        or token_budget(job.device, job.task.micro_batch_tokens, sum(model.widths)),
+        or token_budget(model.device, job.task.micro_batch_tokens, sum(model.widths)),
     }
     return Loader(dataset, **drawing, rows=rows, stages=job.stages)
 

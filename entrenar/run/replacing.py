@@ -17,7 +17,7 @@ from ..base.outputs import lies_in
 from ..base.sources import present
 from ..formats.folders import files_of
 from ..formats.runs import holds_run, result_in
-from ..lora import peft
+from ..lora import files as adapter_files
 from ..manifest.paths import data_files
 from ..manifest.reading import load_manifest
 from ..manifest.schema import Manifest
@@ -42,7 +42,11 @@ def _check_inputs_survive(m: Manifest, source: Source, replaced: Sequence[Path])
     teachers = [teacher.source for teacher in (m.distillation.all_teachers if m.distillation else [])]
     named = [m.model.source, m.data.tokenizer, m.lora.init_from if m.lora else None, *teachers]
     models = [result_in(each) for each in named if each]
-    adapters = [peft.read_config(folder) for folder in map(Path, models) if (folder / peft.CONFIG).exists()]
+    adapters = [
+        adapter_files.read_config(folder)
+        for folder in map(Path, models)
+        if (folder / adapter_files.CONFIG).exists()
+    ]
     models += [base for config in adapters if (base := config.base_model_name_or_path)]
     data = [file for source in data_files(m).values() for file in present(source, m.data.format)]
     inputs = [*models, *(file for model in models for file in files_of(model)), *data]

@@ -70,7 +70,7 @@ def test_savings_change_nothing_in_any_family(kind, first_target, monkeypatch):
     assert_close(ours[1:], theirs[1:])
 
 
-@pytest.mark.parametrize("dropout, computed", [(0.0, 300 - 1 + 9 + 1 + 40), (0.1, 3 * 299 + 50)])
+@pytest.mark.parametrize("dropout, computed", [(0.0, 308 + 1 + 39), (0.1, 3 * 299 + 50)])
 def test_a_prefix_is_computed_once_unless_dropout_differs(dropout, computed, products):
     model = en.lora.apply(tiny_model(), rank=2, dropout=dropout)
     loader = Loader(
@@ -132,4 +132,4 @@ def test_replayed_generation_gives_the_whole_passs_logits(kind, adapter, monkeyp
     ids = [5, 6, 7, 7, 7, *PREFIX[:40].tolist()]  # a repeated token proves nothing about a recording
     [seen] = forced_logits(model, [ids], [2])
     assert_close(seen, model([ids]).numpy()[0, 1:-1])
-    assert made[0].trusted
+    assert not made if kind in ("qwen3_5_text", "lfm2", "qwen3_moe") else made[0].trusted

@@ -10,8 +10,8 @@ from entrenar import InputError, Tensor, lora, nn
 from entrenar.autograd.random import keyed
 from entrenar.formats import load_safetensors, save_safetensors
 from entrenar.lora.adapt import lora_layers, saved_modules, wrap
+from entrenar.lora.files import AdapterConfig
 from entrenar.lora.layer import LoraEmbedding, LoraLinear
-from entrenar.lora.peft import AdapterConfig
 from support import assert_close, disturb, tiny_model
 
 IDS = [[5, 260, 7, 281, 99]]

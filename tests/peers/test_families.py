@@ -1,6 +1,7 @@
 """Every family, classifiers, adapters and distillation, against transformers, PEFT and llama.cpp."""
 
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import peft
@@ -25,6 +26,12 @@ TEXTS = [row[:length].tolist() for row, length in zip(IDS + 2, [310, 7])]
 def saved(kind, config, folder, maker=AutoModelForCausalLM):
     """A random model that transformers made and wrote."""
     model = randomize(maker.from_config(AutoConfig.for_model(kind, **json.loads(json.dumps(config)))))
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 1.2)
+    for name, parameter in model.named_parameters():
+        if "gemma4" in kind and name.endswith("k_norm.weight"):
+            parameter.data *= 0.25  # its scores have no other scale
     model.save_pretrained(folder)
     return model
 
@@ -45,13 +52,27 @@ def backward_both(model, reference, ids=IDS[:, :60]):
     reference(torch.tensor(ids), labels=torch.tensor(ids)).loss.backward()
 
 
+def by_expert(reference):
+    """transformers' parameters, with a view of the gradient for each expert in a stack."""
+    for name, p in reference.named_parameters():
+        stem, _, stack = name.rpartition(".")
+        if not stem.endswith("experts"):
+            yield name, p
+            continue
+        parts = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+        for number, grad in enumerate(p.grad):
+            for part, rows in zip(parts, grad.chunk(len(parts))):
+                yield f"{stem}.{number}.{part}.weight", SimpleNamespace(grad=rows)
+
+
 @pytest.mark.parametrize("kind", DECODERS)
 def test_logits_gradients_generation_and_export(kind, tmp_path):
     reference = saved(kind, DECODERS[kind], tmp_path / "base")
     assert_same_logits(model := en.load_model(tmp_path / "base").requires_grad_(), reference)
     backward_both(model, reference)
     turned = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
-    assert_same_gradients(dict(model.named_parameters()), dict(reference.named_parameters()), turned)
+    ours = {name: p for name, p in model.named_parameters() if not name.endswith("layer_scalar")}
+    assert_same_gradients(ours, dict(by_expert(reference)), turned)
 
     prompt = IDS[0, :300].tolist()
     answer = list(model.generate_ids(prompt, 25))
@@ -65,11 +86,15 @@ def test_logits_gradients_generation_and_export(kind, tmp_path):
     assert_same_logits(en.load_model(tmp_path / "base"), reference)
 
 
+WIDE = {"hidden_size": 96, "head_dim": 16}
+FOR_LLAMA_CPP = {"gpt2": {"n_embd": 96}, "phi3": {"original_max_position_embeddings": 600}} | dict.fromkeys(
+    ["mistral", "qwen2", "qwen3"], WIDE | {"sliding_window": 200}
+)
+
+
 @pytest.mark.parametrize("kind", DECODERS)
 def test_llama_cpp_runs_every_family(kind, tmp_path):
-    sizes = {"n_embd": 96} if kind == "gpt2" else {"hidden_size": 96, "head_dim": 16}
-    window = {} if kind in ("gpt2", "gemma3_text") else {"sliding_window": 200}
-    saved(kind, DECODERS[kind] | sizes | window, tmp_path / "base")
+    saved(kind, DECODERS[kind] | FOR_LLAMA_CPP.get(kind, WIDE), tmp_path / "base")
     model = disturb(en.lora.apply(en.load_model(tmp_path / "base"), rank=3))
     model.tokenizer = tiny_tokenizer()
     en.export.export_model(model, tmp_path / "model.gguf", "f32")
