@@ -7,6 +7,7 @@ from targets import HERE, run_parts
 
 PARTS = {
     "quant_speed": ["encode", "export_small", "export_wide", "qlora", "peers", "large"],
+    "quant_calibrated": ["calibrated_135m", "calibrated_360m", "calibrated_large"],
     "quant_quality": [
         "gguf_types",
         "own_types",

@@ -16,12 +16,17 @@ from entrenar.evaluation import evaluate
 WINDOW, HELD_OUT, STEPS = 256, 12, 24
 
 
-def _data(folder):
-    """A manifest's data section. Pages repeat one another's paragraphs, so each is used once."""
+def reference_text():
+    """Pages repeat one another's paragraphs, so each is used once."""
     paragraphs = dict.fromkeys(
         " ".join(part.split()) for name in sorted(topics) for part in topics[name].split("\n\n")
     )
-    ids = en.data.load_tokenizer(MODEL).encode("\n\n".join(part for part in paragraphs if len(part) > 200))
+    return "\n\n".join(part for part in paragraphs if len(part) > 200)
+
+
+def _data(folder):
+    """A manifest's data section."""
+    ids = en.data.load_tokenizer(MODEL).encode(reference_text())
     rows = [f'{{"input_ids": {ids[at : at + WINDOW]}}}\n' for at in range(0, len(ids) - WINDOW, WINDOW)]
     held = rows[:: len(rows) // HELD_OUT][:HELD_OUT]
     (folder / "val.jsonl").write_text("".join(held))

@@ -35,6 +35,7 @@ TESTS = {
     "autograd/*": ("values autograd savings", ""),
     "optim/*": ("values optim", ""),
     "lora/*": ("lora models", ""),
+    "quant/feedback": ("calibration", "feedback|poor_inputs|drift"),
     "quant/*": ("quant_values quant", ""),
     "merge/*": ("merge merge_adapters merge_methods merge_parts merge_plan merge_recipes", ""),
     "kernels/updates": ("values optim", "recorded.*(SGD|Ada|RMS)|compiled|clipping|lamb|saved_state"),
@@ -59,6 +60,8 @@ TESTS = {
     "kernels/blocks": ("quant_values quant", r"q[458]_[01]"),
     "kernels/runs": ("runs quant_values", r"fields|operations|halves|(ties|bytes).*(q5_1|q8_0|nf4)"),
     "kernels/k_quants": ("quant_values quant", r"q[456]_k"),
+    "kernels/low_bits": ("calibration quant", r"q[23]_k|iq4"),
+    "kernels/sweeping": ("calibration", r"feedback|poor_inputs"),
     "kernels/nf4": ("quant_values quant", r"nf4.*\]"),
     "kernels/affine": ("quant_values quant", r"affine|[\[-]u?int"),
 }

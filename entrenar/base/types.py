@@ -27,6 +27,10 @@ BLOCK_TYPES = {
     "q5_0": Ggml(6, 8),
     "q5_1": Ggml(7, 9),
     "q8_0": Ggml(8, 7),
+    "iq4_nl": Ggml(20, 25),
+    "iq4_xs": Ggml(23, 30, "", "iq4_nl"),
+    "q2_k": Ggml(10, 10, "", "q4_0"),
+    "q3_k": Ggml(11, 12, "_m", "q4_0"),
     "q4_k": Ggml(12, 15, "_m", "q5_0"),
     "q5_k": Ggml(13, 17, "_m", "q5_1"),
     "q6_k": Ggml(14, 18, "", "q8_0"),
@@ -40,9 +44,7 @@ MIXES = {name: name + ggml.mix for name, ggml in _GGML.items() if ggml.mix}
 # %% ../../nbs/00_base/08_types.ipynb #26a2e31e
 def unwritten_type(name: str) -> str | None:
     "Why one of llama.cpp's other types is not offered, and the way round. None for any other name."
-    if not re.fullmatch(
-        r"q[123]_[k0](_[sml])?|q[45]_k_s|iq[1-4]_(x{0,2}s|m|nl)|tq[12]_0", name := name.lower()
-    ):
+    if not re.fullmatch(r"q[12]_0|q[2-5]_k_s|q3_k_l|iq[1-3]_(x{0,2}s|m)|tq[12]_0", name := name.lower()):
         return None
     return (
         f"entrenar has no encoder for llama.cpp's {name}. Use q4_k, or export as f16 and run "

@@ -20,6 +20,7 @@ from ..base.capacity import need_memory
 from ..base.waiting import Wait
 from ..formats.safetensors import LazyTensor
 from ..kernels import BYTES_PER_VALUE, Stored
+from ..kernels.blocks import distance
 from ..lora.adapt import lora_layers
 from ..lora.layer import LoraLayer
 from ..quant.arrays import convert
@@ -68,6 +69,8 @@ class Conversion:
         }
         self._wait = Wait("Writing tensors", len(self.sources))
         self.records: list[dict] = []
+        self.fitted: dict[str, Stored] = {}  # tensors that calibration has rounded already
+        self.calibration_tokens, self._previous = 0, Stored.of(np.zeros(1))
         self.checksums: dict[str, int] = {}
         self._along, self._largest = np.zeros(2), 0.0
 
@@ -94,7 +97,12 @@ class Conversion:
 
     def encoded(self, name: str, values: Stored, format: str) -> Stored:
         "Some values in a format, on the record."
-        result, error = convert(name, values, format, self.roundings.get(name))
+        fitted = self.fitted.get(name)
+        result, error = (
+            (fitted, distance(values, fitted))
+            if fitted
+            else convert(name, values, format, self.roundings.get(name))
+        )
         bits = 8 * result.data.size / math.prod(result.shape)
         about = {"name": name, "shape": list(result.shape), "type": format}
         self.records.append(about | {"bits_per_weight": bits, "error": error})
@@ -106,5 +114,7 @@ class Conversion:
             self._along += along_update(source, exact, result)
         self.checksums[name] = zlib.crc32(result.data.data)
         base_of(source).release_pages()
+        self._previous.release_pages()  # it has been written by now
+        self._previous = result
         self._wait.advance()
         return result

@@ -7,6 +7,7 @@ __all__ = ['MOST_ENTRIES', 'is_gguf', 'Gguf', 'save_gguf']
 
 # %% ../../nbs/06_formats/02_gguf.ipynb #7a07c99b
 import mmap
+import re
 import struct
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -94,8 +95,8 @@ def _tensor_info(header: _Cursor) -> tuple[str, str, tuple[int, ...], int]:
     return name, _format(name, header.number("I")), shape, header.number("Q")
 
 # %% ../../nbs/06_formats/02_gguf.ipynb #f9c88875
-class Gguf:
-    "A file's `metadata`, and its `tensors` as read-only views."
+class _Part:
+    "One file's `metadata`, and its `tensors` as read-only views."
 
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path).expanduser()
@@ -122,10 +123,6 @@ class Gguf:
             )
         tensors, settings = header.count(24), header.count(13)
         self.metadata: dict[str, Any] = {header.text(): header.value() for _ in settings}
-        if self.metadata.get("split.count", 1) > 1:
-            raise InputError(
-                "this is one part of a split model. Join the parts with llama-gguf-split --merge"
-            )
         claims = [_tensor_info(header) for _ in tensors]
         if type(alignment := self.metadata.get("general.alignment", 32)) is not int or alignment < 1:
             raise ValueError(alignment)
@@ -139,6 +136,29 @@ class Gguf:
                 raise ValueError(name)
             data = np.frombuffer(header.data, np.uint8, size, start)
             self.tensors[name] = Stored.from_bytes(data, format, shape)
+
+# %% ../../nbs/06_formats/02_gguf.ipynb #647f0f2e
+class Gguf(_Part):
+    "A model's `metadata` and `tensors`, from one file or several."
+
+    def __init__(self, path: PathLike) -> None:
+        super().__init__(path)
+        if (count := self.metadata.get("split.count", 1)) in (0, 1):
+            return
+        found = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", self.path.name, re.IGNORECASE)
+        if not found or int(found[2]) != count:
+            raise InputError(
+                f"{path} is one of {brief(count)} parts, which must be named as in NAME-00001-of-00002.gguf. Restore their names."
+            )
+        parts = [
+            _Part(self.path.with_name(f"{found[1]}-{n:05}-of-{found[2]}{found[3]}"))
+            for n in range(1, count + 1)
+        ]
+        self.path, self.metadata = parts[0].path, parts[0].metadata
+        self.tensors = {name: tensor for part in parts for name, tensor in part.tensors.items()}
+        in_order = all(part.metadata.get("split.no") == number for number, part in enumerate(parts))
+        if not in_order or len(self.tensors) != self.metadata.get("split.tensors.count"):
+            raise InputError(f"{path}: its parts do not make one model. Fetch them all again.")
 
 # %% ../../nbs/06_formats/02_gguf.ipynb #596eae54
 def _text(text: str) -> bytes:

@@ -1,6 +1,6 @@
 """Private: arrays and stored weights in, arrays out. Each kernel runs on the device where its arguments are."""
 
-from . import affine, blocks, k_quants, nf4  # noqa: F401  (each adds its formats to stored.NUMBER_FORMATS)
+from . import affine, blocks, k_quants, low_bits, nf4  # noqa: F401  (each adds its formats to stored.NUMBER_FORMATS)
 from . import compiler, packed_attention, products, rowwise, scatter, stored, updates
 from .compiler import SIMD, Array, cache_folder
 from .devices import (

@@ -69,6 +69,7 @@ class NumberFormat:
     "A format that packs values into fewer bits."
 
     decoder: Kernel  # takes the arguments of `decode`. `left` is always a multiple of 32
+    levels: Array | None = None  # what each code stands for, in steps
 
     def layout(self, height: int, width: int) -> tuple[int, int]:
         "The shape of the bytes that hold such a matrix."
@@ -80,6 +81,10 @@ class NumberFormat:
 
     def encode(self, source: "Stored") -> Array:
         "The bytes for some values. Raises OverflowError if one is too large or not finite."
+        raise NotImplementedError
+
+    def recode(self, data: Array, codes: Array) -> None:
+        "Put these codes in the bytes, and leave the scales. A format that can do so has `levels`."
         raise NotImplementedError
 
 

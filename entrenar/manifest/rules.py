@@ -53,6 +53,8 @@ def cpu_only_keys(m: Manifest) -> list[str]:
 def _model(m: Manifest) -> Faults:
     for key in cpu_only_keys(m) if m.model.device.startswith("cuda") else ():
         yield key, "works only on the CPU. Remove it, or set model.device to cpu."
+    if m.output.calibrate is not None and (m.output.gguf or "f").startswith(("f", "bf")):
+        yield "output.calibrate", "needs a block type as output.gguf, such as q4_k_m."
     new = m.model.architecture
     if not new and not m.model.source:
         yield "model", "needs a source, such as HuggingFaceTB/SmolLM2-135M-Instruct, or an architecture."

@@ -82,6 +82,8 @@ class Output(Section):
     "The run's folder. By default, `runs/` and then the run's name, or else the manifest's."
     gguf: Annotated[FileType, aliases(**MIXES)] | None = None
     "When training ends, export the result in this type as `model.gguf`, with `model.Modelfile` for Ollama."
+    calibrate: bool | None = None
+    "Whether to fit that file's rounding to the training rows. By default, below six bits."
 
 # %% ../../nbs/18_manifest/08_schema.ipynb #79b75df4
 Version = Annotated[Literal["1.0"], BeforeValidator(lambda v: "1.0" if str(v) in ("1", "1.0") else v)]

@@ -18,6 +18,7 @@ from ..base.waiting import counted
 from ..formats.safetensors import LazyTensor
 from ..kernels import Array
 from ..lora import files as adapter_files
+from ..lora.naming import PREFIX
 from .methods import METHODS
 from .parents import Adapter, Parent, adapted, base_of, layer_of
 from .plan import plan
@@ -180,5 +181,5 @@ def write_adapter(adapter: Adapter, out: Path, lazy_tensor: Callable[[str, Strea
     for path, (b, a) in zip(ranks, adapter.updates.values()):
         tensors |= {f"{path}.lora_A.weight": Stream.of(a), f"{path}.lora_B.weight": Stream.of(b)}
     adapter_files.write_files(
-        out, config, {adapter_files.PREFIX + name: lazy_tensor(name, t) for name, t in tensors.items()}
+        out, config, {PREFIX + name: lazy_tensor(name, t) for name, t in tensors.items()}
     )

@@ -207,7 +207,7 @@ class Decoder(CausalLM):
 
     model_type: str
     settings_type: type[DecoderSettings]
-    backbone_type = DecoderBackbone
+    backbone_type: Any = DecoderBackbone
     backbone = property(lambda self: self.model)
 
     def __init__(self, config: dict[str, Any], weights: Weights | None = None) -> None:

@@ -28,6 +28,7 @@ from ..data.texts import TextFeatures
 from ..formats.safetensors import Safetensors
 from ..kernels import Array
 from ..lora import files as adapter_files
+from ..lora.naming import PREFIX
 from .attention import SelfAttention
 from .layout import Layout
 from .network import ACTIVATIONS, Rate, Settings
@@ -273,9 +274,7 @@ class ReplaceableHead(TextPredictor):
         tensors = (
             Safetensors(adapter / adapter_files.WEIGHTS) if (adapter / adapter_files.WEIGHTS).exists() else {}
         )
-        if (saved := tensors.get(f"{adapter_files.PREFIX}{self.head_path}.weight")) is None or len(
-            saved.shape
-        ) != 2:
+        if (saved := tensors.get(f"{PREFIX}{self.head_path}.weight")) is None or len(saved.shape) != 2:
             return
         given = read_json(adapter / adapter_files.NOTES) if (adapter / adapter_files.NOTES).exists() else {}
         notes = parse_settings(HeadSettings, given, adapter / adapter_files.NOTES)

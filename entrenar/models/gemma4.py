@@ -43,7 +43,7 @@ class _Proportional(Rope, frozen=True):
 
 
 class _Heads(BaseModel, extra="forbid"):
-    head_dim: int | None = Field(None, gt=0, le=1024, multiple_of=2)
+    head_dim: int | None = Field(default=None, gt=0, le=1024, multiple_of=2)
     num_key_value_heads: PositiveInt | None = None
 
 # %% ../../nbs/09_models/20_gemma4.ipynb #b52aca50

@@ -33,8 +33,8 @@ class _LongRope(PartialRope, frozen=True):
 
     def frequencies(self, head_size: int, limit: int, length: int = 0) -> Array:
         factors = self.long_factor if length > limit else self.short_factor
-        return super().frequencies(head_size, limit) / np.float32(
-            factors if self.rope_type == "longrope" else 1
+        return super().frequencies(head_size, limit) / np.array(
+            factors if self.rope_type == "longrope" else 1, np.float32
         )
 
     @property

@@ -10,11 +10,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from .. import lora
 from ..base.errors import say
 from ..base.files import write_json
 from ..data.tokens import TokenDataset
 from ..export import Report, export_model, save_model
+from ..export.calibrating import ROWS_TRIED, pays_to_calibrate
 from ..models import load_model
 from ..monitor.report import write_report
 from ..monitor.run import Run
@@ -28,7 +31,13 @@ from ..training.folder import RunLog
 
 # %% ../../nbs/19_run/20_saving.ipynb #dc6e3890
 def _rows_to_check_on(job: Job) -> TokenDataset | None:
-    return job.task.check_rows(job.rows.get("val", job.rows["train"]))
+    return job.task.check_rows(job.rows.get("val", job.rows.get("test", job.rows["train"])))
+
+
+def _rows_to_calibrate_on(job: Job) -> TokenDataset | None:
+    output, rows = job.m.output, np.random.default_rng(0).permutation(job.rows["train"])
+    wanted = pays_to_calibrate(output.gguf) if output.calibrate is None else output.calibrate
+    return job.task.check_rows(rows, ROWS_TRIED) if wanted else None
 
 
 def _summary_of(report: Report) -> dict[str, Any]:
@@ -59,7 +68,9 @@ def _export_gguf(job: Job, run: Run) -> None:
     if type and not (path.exists() and exports.get(path.name, {}).get("type") == type):
         metrics = job.task.export_metrics(job.rows.get("val", job.rows.get("test", job.rows["train"])))
         model, rows = load_model(run.path), _rows_to_check_on(job)
-        report = export_model(model, path, type, data=rows, metrics=metrics, force=True)
+        report = export_model(
+            model, path, type, data=rows, metrics=metrics, force=True, calibrate=_rows_to_calibrate_on(job)
+        )
         exports[path.name] = _summary_of(report)
         write_json(run.path / "summary.json", run.summary | {"exports": exports})
 

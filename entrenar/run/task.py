@@ -91,8 +91,8 @@ class Task(ABC):
         "Make a trained model ready to save. Returns any more results for the summary."
         return {}
 
-    def check_rows(self, rows: Array) -> TokenDataset | None:
-        "Some of these rows, to check an export on."
+    def check_rows(self, rows: Array, count: int = 64) -> TokenDataset | None:
+        "The first of these rows, to check or calibrate an export on."
         return None
 
     def export_metrics(self, rows: Array) -> list[Any]:

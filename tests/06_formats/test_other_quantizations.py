@@ -7,7 +7,7 @@ import pytest
 
 
 @pytest.mark.parametrize(
-    "type, output", [("q2_k", "m.gguf"), ("Q3_K_M", "m.gguf"), ("iq4_xs", "m.gguf"), ("q2_k", "m")]
+    "type, output", [("q2_k_s", "m.gguf"), ("Q3_K_L", "m.gguf"), ("iq3_xs", "m.gguf"), ("iq2_m", "m")]
 )
 @pytest.mark.parametrize("command", ["export", "quantize"])
 def test_a_type_that_only_llama_cpp_writes(command, type, output, tiny, tmp_path, cli):
@@ -33,4 +33,4 @@ def test_a_checkpoint_that_another_tool_packed(method, tiny, tmp_path, cli):
 
 @pytest.mark.parametrize("key", ["output.gguf", "lora.quant_type"])
 def test_the_same_type_in_a_manifest(key, job, cli):
-    assert "llama-quantize" in cli("train", job, "--set", f"{key}=Q2_K", status=2).err
+    assert "llama-quantize" in cli("train", job, "--set", f"{key}=IQ2_XS", status=2).err

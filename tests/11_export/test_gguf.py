@@ -254,7 +254,7 @@ def test_a_file_cut_anywhere_is_refused(small, tmp_path):
         (b"tokenizer.ggml.tokens", 4, struct.pack("<I", 9), "damaged"),
         (b"token_embd.weight", 12, struct.pack("<Q", 2**62), "claims more"),
         (b"token_embd.weight", 4, struct.pack("<Q", 255), "damaged"),
-        (b"token_embd.weight", 20, struct.pack("<I", 10), "type Q2_K"),
+        (b"token_embd.weight", 20, struct.pack("<I", 21), "type IQ3_S"),
         (b"llama.block_count", 4, struct.pack("<I", 2**31), "Give a smaller number"),
         (b"llama.block_count", 4, struct.pack("<I", 99), "lacks the tensor blk.3"),
         (b"llama.block_count", 4, struct.pack("<I", 2), "does not call for"),

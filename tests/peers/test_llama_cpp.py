@@ -41,7 +41,7 @@ def test_bytes_are_ggmls(matrices, type):
         assert en.quant.quantize(x, type).data.tobytes() == llama_cpp.ggml_quantize(x, type).tobytes()
 
 
-@pytest.mark.parametrize("type", ["q4_k", "q5_k", "q6_k"])
+@pytest.mark.parametrize("type", ["q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs"])
 def test_k_types_lose_at_most_one_percent_more_than_ggmls(matrices, type):
     kind = gguf.GGMLQuantizationType[type.upper()]
     for x in matrices[:5]:
@@ -98,7 +98,7 @@ def test_token_ids_are_the_tokenizers(tmp_path, name):
     assert llama_cpp.tokenize(path, text) == model.tokenizer.encode(text)
 
 
-@pytest.mark.parametrize("type", ["q4_k_m", "q5_k_m", "q4_1", "q8_0"])
+@pytest.mark.parametrize("type", ["q2_k", "q3_k_m", "q4_k_m", "q5_k_m", "iq4_nl", "iq4_xs", "q4_1", "q8_0"])
 @pytest.mark.parametrize("tied", [True, False])
 def test_each_tensor_gets_the_type_that_llama_quantize_gives_it(tmp_path, type, tied):
     en.export.export_model(
@@ -129,8 +129,29 @@ def test_a_real_model_there_and_back(smol, tmp_path):
 
 def test_a_type_that_we_do_not_read_is_named(tmp_path):
     en.export.export_model(wide_model(), tmp_path / "f32.gguf", "f32")
-    llama_cpp.run("quantize", tmp_path / "f32.gguf", tmp_path / "tiny.gguf", "q2_k")
+    llama_cpp.run("quantize", tmp_path / "f32.gguf", tmp_path / "tiny.gguf", "iq3_s")
     with pytest.raises(en.InputError, match=r"has type I?Q[234]_.*not supported"):
         en.load_model(tmp_path / "tiny.gguf")
     llama_cpp.run("quantize", "--allow-requantize", tmp_path / "tiny.gguf", tmp_path / "wide.gguf", "q8_0")
     agree(tmp_path / "wide.gguf", en.load_model(tmp_path / "wide.gguf"), 0.06)
+
+
+@pytest.mark.parametrize("type", ["q2_k", "q3_k_m", "iq4_xs", "q4_0", "q4_k_m"])
+def test_llama_cpp_runs_a_calibrated_file(tmp_path, type):
+    model = wide_model()
+    rows = en.data.TokenDataset([{"text": PROMPT[at:]} for at in range(20)], model.tokenizer)
+    en.export.export_model(model, path := tmp_path / "m.gguf", type, calibrate=rows)
+    agree(path, en.load_model(path), 0.06)
+
+
+@pytest.mark.parametrize("type", ["q2_k", "q3_k_m", "iq4_xs"])
+def test_we_read_llama_cpps_small_types_in_split_files(tmp_path, type):
+    en.export.export_model(wide_model(), tmp_path / "f32.gguf", "f32")
+    llama_cpp.run("quantize", tmp_path / "f32.gguf", whole := tmp_path / "whole.gguf", type)
+    llama_cpp.run("gguf-split", "--split-max-tensors", 12, "--no-tensor-first-split", whole, tmp_path / "m")
+    first, *_, last = sorted(tmp_path.glob("m-*.gguf"))
+    agree(whole, model := en.load_model(last), 0.06)
+    assert model.source == str(first)
+    last.unlink()
+    with pytest.raises(en.InputError, match=f"{last.name}: No such file"):
+        en.load_model(first)

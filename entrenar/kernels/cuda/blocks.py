@@ -27,6 +27,7 @@ from entrenar.kernels.cuda.compiler import (
     split,
 )
 from .halves import from_bits, from_half, put
+from ..low_bits import IQ4_LEVELS
 
 # %% ../../../nbs/01_kernels_cuda/03_blocks.ipynb #c1b4ebb9
 @helper
@@ -112,6 +113,44 @@ def _q6_k(data: Bytes, row: int, column: int, width: int, numbers: Ints, levels:
     step = _real(_signed(data, at + 192 + (column >> 4 & 15))) * from_half(_short(data, at + 208))
     return _real(low + 16 * high - 32) * step
 
+# %% ../../../nbs/01_kernels_cuda/03_blocks.ipynb #2bed78e7
+def _q2_k(data: Bytes, row: int, column: int, width: int, numbers: Ints, levels: Floats) -> Any:
+    at, part = (row * width + column >> 8) * 84, column >> 4 & 15
+    q = _bits(data, at + 16 + 32 * (part >> 3) + (column & 31), part & 6, 2)
+    step = _real(_bits(data, at + part, 0, 4)) * from_half(_short(data, at + 80))
+    return _real(q) * step - _real(_bits(data, at + part, 4, 4)) * from_half(_short(data, at + 82))
+
+
+def _q3_k(data: Bytes, row: int, column: int, width: int, numbers: Ints, levels: Floats) -> Any:
+    at, part, i = (row * width + column >> 8) * 110, column >> 4 & 15, column & 31
+    q = _bits(data, at + 32 + 32 * (part >> 3) + i, part & 6, 2) + 4 * _bits(data, at + i, part >> 1, 1)
+    s = _bits(data, at + 96 + (part & 7), (part >> 3) * 4, 4) + 16 * _bits(
+        data, at + 104 + (part & 3), (part >> 2) * 2, 2
+    )
+    return _real(q - 4) * (_real(s - 32) * from_half(_short(data, at + 108)))
+
+
+_LOWER, _UPPER = IQ4_LEVELS.astype(np.int8).view("<i8").tolist()
+
+
+@helper
+def _uneven(data: Bytes, at: int, i: int) -> Any:
+    q = _bits(data, at + (i & 15), (i >> 4) * 4, 4)
+    return _real(((np.int64(_LOWER if q < 8 else _UPPER) >> 8 * (q & 7) & 255) ^ 128) - 128)
+
+
+def _iq4_nl(data: Bytes, row: int, column: int, width: int, numbers: Ints, levels: Floats) -> Any:
+    at = (row * width + column >> 5) * 18
+    return _uneven(data, at + 2, column & 31) * from_half(_short(data, at))
+
+
+def _iq4_xs(data: Bytes, row: int, column: int, width: int, numbers: Ints, levels: Floats) -> Any:
+    at, run = (row * width + column >> 8) * 136, column >> 5 & 7
+    s = _bits(data, at + 4 + (run >> 1), (run & 1) * 4, 4) + 16 * _bits(
+        data, at + 2 + (run >> 2), (run & 3) * 2, 2
+    )
+    return _uneven(data, at + 8 + 16 * run, column & 31) * (from_half(_short(data, at)) * _real(s - 32))
+
 # %% ../../../nbs/01_kernels_cuda/03_blocks.ipynb #a1fd7417
 LEVELS = np.concatenate([nf4.LEVELS, nf4._SCALE_LEVELS])
 
@@ -158,6 +197,7 @@ _VALUES = {
     **{f"q{bits}_{least}": _small(bits, bool(least)) for bits in (4, 5) for least in (0, 1)},
     **{f"int{bits}": _affine(bits) for bits in (2, 4, 8)},
     "q8_0": _q8_0, "q4_k": _with_least(4), "q5_k": _with_least(5), "q6_k": _q6_k, "nf4": _nf4,
+    "q2_k": _q2_k, "q3_k": _q3_k, "iq4_nl": _iq4_nl, "iq4_xs": _iq4_xs,
 }  # fmt: skip
 _DECODERS = {name: _decoder(name, value) for name, value in _VALUES.items()}
 

@@ -164,9 +164,9 @@ class TextTask(Judging):
                 f"data.max_length: the teacher {source} takes fewer tokens. Make it at most {limit}."
             )
 
-    def check_rows(self, rows: Array) -> TokenDataset:
+    def check_rows(self, rows: Array, count: int = 64) -> TokenDataset:
         examples = (
             {"input_ids": ids.tolist(), "labels": np.where(trained, ids, -100).tolist()}
-            for ids, trained in (self.dataset[row] for row in rows[:64])
+            for ids, trained in (self.dataset[row] for row in rows[:count])
         )
         return TokenDataset(examples, None, max_length=self.dataset.max_length)
