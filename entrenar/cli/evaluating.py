@@ -6,17 +6,13 @@
 __all__ = ['scorer_of', 'Evaluation', 'evaluation', 'text_of']
 
 # %% ../../nbs/20_cli/05_evaluating.ipynb #04b97b8d
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import nullcontext, redirect_stderr
+from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
-from io import StringIO
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ..base.errors import InputError, aligned, near, say
-from ..base.waiting import counted
 from .data import metrics_behind
 from .rows import check_columns, check_rows_output, write_rows
 from .run_rows import trained_rows
@@ -34,7 +30,6 @@ from ..manifest.paths import data_files
 from ..manifest.schema import Manifest
 from ..models import CausalLM, load_model
 from ..run.baselines import names_of, untuned, warn_of_trained
-from ..run.dividing import shares_of
 from ..run.task import task_for
 from ..run.tasks.text import reading_for
 

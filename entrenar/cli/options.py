@@ -74,7 +74,8 @@ MaxDrop = Annotated[
 
 Exported = Annotated[Path, typer.Option("--output", "-o", help="A .gguf file, or a folder.")]
 
-TYPES = f"For GGUF: {', '.join(FILE_TYPES)}. For a folder: {', '.join([*FLOAT_TYPES, *OWN_TYPES])}. Or auto: the smallest that keeps the task score."
+TYPES = f"For GGUF: {', '.join(FILE_TYPES)}. For a folder: {', '.join([*FLOAT_TYPES, *OWN_TYPES])}."
+TYPES += " Or auto: the smallest that keeps the task score."
 
 # %% ../../nbs/20_cli/00_options.ipynb #40291d64
 _READING = {

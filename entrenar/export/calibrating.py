@@ -71,6 +71,8 @@ def _spilled(tensors: Mapping[str, Stored]) -> dict[str, Stored]:
 
 # %% ../../nbs/11_export/03_calibrating.ipynb #fbd03170
 class _Pass:
+    last: tuple[Tensor, Any]  # an input, and its statistics
+
     def __init__(self, conversion: Conversion, formats: Mapping[str, str], tokens: int) -> None:
         self.conversion, self.formats, self.tokens = conversion, formats, tokens
         self.wait, self.last, self.held = (
@@ -166,7 +168,7 @@ def calibrated(
     "A function that makes a conversion for one of the types in `formats`, calibrated on any `data`."
     if data is not None and not isinstance(model, CausalLM):
         raise InputError("Only a language model's export can be calibrated. Remove --calibrate.")
-    if data is not None and not any(can_fit(format) for each in formats.values() for format in each.values()):
+    if data is not None and not any(re.match(r"i?q\d|u?int", str(type)) for type in formats):
         raise InputError(
             "--calibrate needs a GGUF block type, or an int or uint type. Give one as --type, such as q4_k_m."
         )

@@ -69,7 +69,8 @@ def divergences(
         }
     if (general := found.get("general")) and general["calibrated"] > 1.1 * general["plain"] + 0.001:
         say(
-            "Warning: on general text, the calibrated file is further from the model than a plain one would be. If it must do more than its task, calibrate on wider text."
+            "Warning: on general text, the calibrated file is further from the model than a plain one would be. "
+            "If it must do more than its task, calibrate on wider text."
         )
     return found
 

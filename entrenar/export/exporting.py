@@ -70,7 +70,8 @@ def _checked(
     tensors, rows = conversion.records, "a built-in text" if data is None else "the given rows"
     return Report(
         str(path), type, size, mean_bits(tensors), len(batch.labels) if batch else 0, stages, tensors,
-        rows if batch else None, conversion.tuning_kept, scores, None if kl is None else {"tokens": conversion.calibration_tokens, "kl": kl},
+        rows if batch else None, conversion.tuning_kept, scores,
+        None if kl is None else {"tokens": conversion.calibration_tokens, "kl": kl},
     )  # fmt: skip
 
 # %% ../../nbs/11_export/10_exporting.ipynb #3d374343

@@ -43,6 +43,7 @@ CASES = {
         training.validation.metrics=[perplexity, accuracy]; monitoring.tracking.backend=TensorBoard""",
     "training.max_steps=1; training.validation={metrics: rouge_l, max_tokens: 40}": "training.validation.max_tokens=1",
     "training.max_steps=1": "lora.quantize_base=true; quantize.enabled=true; output.gguf=f16",
+    "training.max_steps=1; model.source=wide; output.gguf=q4_0": "output.calibrate=false",
     "training.max_steps=1; lora.quantize_base=true": "lora.quant_type=int8; lora.double_quantize=false",
     "training.max_steps=1; quantize={}": """quantize.bits=8; quantize.scheme=asymmetric; quantize.granularity=per_channel;
         quantize.granularity=per_tensor; quantize.group_size=8; quantize.exclude=mlp; quantize.qat.enabled=true""",
@@ -150,6 +151,7 @@ def files(job, tiny, monkeypatch):
     en.lora.save(disturb(en.lora.apply(en.load_model(tiny), rank=3)), "adapter")
     en.export.save_model(en.load_model(tiny, "adapter"), "other")
     shutil.copytree(tiny, "third")
+    en.export.save_model(support.tiny_model(hidden_size=32), "wide")
     monkeypatch.setattr(en.kernels, "cache_folder", lambda: job.parent / "cache/kernels")
 
 
@@ -167,7 +169,7 @@ def what_it_does(job, settings):
             for key in ("name", "version", "description", "status", "final", "cross_validation")
         ],
         sorted(map(str, [*folder.iterdir(), *folder.glob("checkpoints/*")])),
-        [file.read_bytes() for file in folder.glob("*/*model.safetensors")],
+        [file.read_bytes() for file in [*folder.glob("*/*model.safetensors"), *folder.glob("*.gguf")]],
     )
 
 
