@@ -46,7 +46,7 @@ def test_blocks_agree_with_the_gguf_package(type):
     q = en.quant.quantize(x, type)
     np.testing.assert_array_equal(q.dequantize(), gguf.dequantize(q.data, kind))
     assert np.std(q.dequantize() - x) < 1.5 / 2 ** int(re.search(r"\d", type)[0])
-    if not type.endswith("_k"):  # the package reads these, and does not write them
+    if not re.search("_k|iq", type):  # the package reads these, and does not write them
         np.testing.assert_array_equal(q.data, gguf.quantize(x, kind))
 
 
