@@ -258,3 +258,24 @@ def test_a_split_file_is_read_from_any_part(tmp_path):
         en.load_model(names[0])
     with pytest.raises(en.InputError, match="Restore their names"):
         en.load_model(names[0].rename(tmp_path / "m.gguf"))
+
+
+@pytest.mark.parametrize(
+    "section",
+    [
+        "preference={}",
+        "preference={method: kto}",
+        "grpo={rewards: number, num_generations: 2, max_tokens: 2}",
+    ],
+)
+def test_a_run_on_pairs_or_prompts_is_calibrated(section, wide_job, cli):
+    answers = {"answer": 3} if "grpo" in section else {"chosen": "cat", "rejected": "dog"}
+    write_rows("rows.jsonl", [{"prompt": f"red {n}"} | answers for n in range(10)])
+    run = en.train(
+        wide_job,
+        [section, "data={train: null, val: null, source: rows.jsonl, split: {val: 0.2}}", "output.gguf=q4_0"],
+    )
+    report = json.loads(cli("export", "run", "-o", "m.gguf", "--type", "q4_0", "--json").out)
+    assert (
+        0 < report["calibration"]["tokens"] <= run.summary["exports"]["model.gguf"]["calibration"]["tokens"]
+    )
