@@ -168,6 +168,8 @@ def calibrated(
     "A function that makes a conversion for one of the types in `formats`, calibrated on any `data`."
     if data is not None and not isinstance(model, CausalLM):
         raise InputError("Only a language model's export can be calibrated. Remove --calibrate.")
+    if data is not None and model.device != "cpu":
+        raise InputError('Calibration runs on the CPU. Call model.to("cpu") first.')
     if data is not None and not any(re.match(r"i?q\d|u?int", str(type)) for type in formats):
         raise InputError(
             "--calibrate needs a GGUF block type, or an int or uint type. Give one as --type, such as q4_k_m."

@@ -58,9 +58,9 @@ class Family:
         "The format for a weight that would otherwise get this one."
         return format
 
-    def is_weight(self, theirs: str, settings: Any) -> bool:
-        "Whether a tensor in a file is one that the model must ask for."
-        return not theirs.startswith("rope_")
+    def weights_in(self, theirs: str, tensor: Stored, settings: Any) -> dict[str, Stored]:
+        "The weights that a file's tensor holds, by llama.cpp's names: usually itself, and none if it stands for a setting."
+        return {} if theirs.startswith("rope_") else {theirs: tensor}
 
     def metadata(self, settings: Any) -> tuple[dict[str, Any], dict[str, Array]]:
         "Settings as llama.cpp's keys, and any tensors that stand for settings."

@@ -89,7 +89,8 @@ class GgufWeights(SavedWeights):
     def __init__(self, file: Gguf, family: Family, settings: Any) -> None:
         self.family, self.settings, held = family, settings, dict[str, Any]()
         for name, tensor in file.tensors.items():
-            held |= _unstacked(name, tensor) if family.is_weight(name, settings) else {}
+            for theirs, weight in family.weights_in(name, tensor, settings).items():
+                held |= _unstacked(theirs, weight)
         super().__init__(held, file.path)
 
     def _theirs(self, name: str) -> str:

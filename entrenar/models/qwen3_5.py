@@ -159,12 +159,27 @@ def _rows_in_turns(name: str, tensor: Stored, c: Qwen3_5Settings, back: bool) ->
     return Stored.from_bytes(data, tensor.format, tensor.shape)
 
 # %% ../../nbs/09_models/19_qwen3_5.ipynb #97dcedaa
+_JOINED = {
+    "attn_qkv_gate.weight": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha.weight": ("ssm_beta", "ssm_alpha"),
+}
+
+
 class _Gguf(DecoderFamily):
     def tensor_name(self, name: str) -> str:
         return super().tensor_name(name.replace(".dt_bias", ".dt_proj.bias"))
 
-    def is_weight(self, theirs: str, settings: Any) -> bool:
-        return (layer_number(theirs) or 0) < settings.num_hidden_layers
+    def weights_in(self, theirs: str, tensor: Stored, settings: Any) -> dict[str, Stored]:
+        if (number := layer_number(theirs) or 0) >= settings.num_hidden_layers:
+            return {}
+        names = _JOINED.get(theirs.removeprefix(f"blk.{number}."))
+        if not names or len(tensor.shape) != 2:
+            return {theirs: tensor}
+        second = settings.value_width if "attn_gate" in names else settings.linear_num_value_heads
+        return {
+            f"blk.{number}.{name}.weight": Stored(data, tensor.format, (len(data), tensor.shape[1]))
+            for name, data in zip(names, np.split(tensor.data, [-second]))
+        }
 
     def reordered(self, name: str, tensor: Stored, settings: Any, back: bool = False) -> Stored:
         if name.endswith("A_log"):
@@ -211,6 +226,12 @@ class _Gguf(DecoderFamily):
         )
         config["rope_parameters"].setdefault("partial_rotary_factor", 1.0)
         config["num_hidden_layers"] -= given.get("nextn_predict_layers", 0)
+        kinds = given.get("attention.recurrent_layers", [])[: config["num_hidden_layers"]]
+        config |= (
+            {"layer_types": ["linear_attention" if recurs else "full_attention" for recurs in kinds]}
+            if kinds
+            else {}
+        )
         return config | {"linear_value_head_dim": given["ssm.inner_size"] // given["ssm.time_step_rank"]}
 
 # %% ../../nbs/09_models/19_qwen3_5.ipynb #7250e71d

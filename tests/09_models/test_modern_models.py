@@ -8,6 +8,8 @@ import pytest
 import entrenar as en
 from entrenar.data import TokenDataset
 from entrenar.data.vocabulary import from_gguf, to_gguf
+from entrenar.formats.gguf_file import Gguf, save_gguf
+from entrenar.formats.safetensors import lazy_tensor
 from entrenar.kernels.delta_rule import delta_rule, delta_rule_backward, delta_steps
 from entrenar.models import blocks
 from entrenar.models.loading import ARCHITECTURES, architecture_of
@@ -182,3 +184,31 @@ def test_gemma_4s_tokenizer_is_read_by_its_merges():
     metadata = to_gguf(ours, len(ours)) | {"tokenizer.ggml.model": "gemma4", "tokenizer.ggml.merges": merges}
     del metadata["tokenizer.ggml.scores"], metadata["tokenizer.ggml.add_space_prefix"]
     assert from_gguf(metadata, "here").encode(TEXT) == ours.encode(TEXT)
+
+
+def test_qwen3_5_as_newer_converters_write_it(tmp_path):
+    """They join two pairs of projections, list the recurrent layers, and keep a layer that predicts a further token."""
+    en.export.export_model(model := random_model("qwen3_5_text"), tmp_path / "ours.gguf", "f32")
+    file = Gguf(tmp_path / "ours.gguf")
+    tensors = {name: tensor.decoded() for name, tensor in file.tensors.items()} | {
+        "blk.4.nextn.enorm.weight": np.ones(36, np.float32)
+    }
+    for number in 0, 2:
+        for joined, *parts in (
+            ("attn_qkv_gate", "attn_qkv", "attn_gate"),
+            ("ssm_beta_alpha", "ssm_beta", "ssm_alpha"),
+        ):
+            tensors[f"blk.{number}.{joined}.weight"] = np.vstack(
+                [tensors.pop(f"blk.{number}.{part}.weight") for part in parts]
+            )
+    keys = {
+        "block_count": 5,
+        "nextn_predict_layers": 1,
+        "full_attention_interval": 4,
+        "attention.recurrent_layers": [True, False, True, False, False],
+    }
+    metadata = file.metadata | {f"qwen35.{key}": value for key, value in keys.items()}
+    save_gguf(
+        tmp_path / "theirs.gguf", metadata, {name: lazy_tensor(tensor) for name, tensor in tensors.items()}
+    )
+    assert_close(en.load_model(tmp_path / "theirs.gguf")([[5, 6, 7]]), model([[5, 6, 7]]).numpy())
