@@ -27,7 +27,7 @@ fuzz: .venv/.with-dev ## Run the commands on thousands of damaged files, under a
 	$(BIN)/python tests/fuzzing.py $(ARGS)
 
 test-peers: .venv-peers/.with-peers .tools/llama .tools/ollama ## Compare with PyTorch, transformers, PEFT, bitsandbytes, llama.cpp, Ollama and scikit-learn
-	$(PEERS)/pytest -q tests/peers
+	OMP_NUM_THREADS=1 $(PEERS)/pytest -q tests/peers -n 2 --dist loadfile
 
 test-hosts: .venv/.with-dev ## Train across two hosts made of network namespaces. It needs Linux and root
 	$(BIN)/python tools/two_hosts.py

@@ -73,7 +73,7 @@ def gguf_formats(conversion: Conversion, type: str) -> dict[str, str]:
     family, c = family_of(model), model.settings
     names = {name: family.tensor_name(name) for name in conversion.sources}
     head = "output.weight" if "output.weight" in names.values() else "token_embd.weight"
-    shared = c.num_attention_heads >= 4 * getattr(c, "num_key_value_heads", c.num_attention_heads)
+    shared = hasattr(c, "num_key_value_heads") and c.num_attention_heads >= 4 * c.num_key_value_heads
     return {
         name: family.format_for(
             name,
