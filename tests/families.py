@@ -51,4 +51,9 @@ ENCODERS = {
     "bert": _BERT,
     "roberta": _BERT | {"type_vocab_size": 1},
     "distilbert": {"vocab_size": 307, "dim": 36, "hidden_dim": 52, "n_layers": 2, "n_heads": 3},
+    "xlm-roberta": _BERT | {"type_vocab_size": 1},
+    "mpnet": _BERT,
+    "modernbert": _BERT
+    | {"num_hidden_layers": 3, "global_attn_every_n_layers": 2, "local_attention": 20, "pad_token_id": 0}
+    | {"classifier_pooling": "mean", "classifier_activation": "silu", "mlp_bias": True, "norm_bias": True},
 }

@@ -156,10 +156,13 @@ def rope(x: Tensor, cos: Array, sin: Array, head_size: int = 0) -> Tensor:
 def attention(
     q: Tensor, k: Tensor, v: Tensor, offsets: Array, head_size: int,
     window: int | None = None, causal: bool = True, dropout: float = 0.0, key_offsets: Array | None = None,
+    bias: Tensor | None = None,
 ) -> Tensor:  # fmt: skip
-    "Attention within each of the sequences that `offsets` marks. A query sees at most `window` keys up to its own."
+    "Attention within each sequence in `offsets`. A query sees at most `window` keys up to its own, and unless `causal`, as far ahead."
     keys = next_keys(len(q)).view(np.int64) if dropout else np.empty(0, np.int64)
-    mask_options = MaskOptions(min(window or ALL, ALL), 0 if causal else ALL, dropout, keys, key_offsets)
+    window, inputs = min(window or ALL, ALL), (q, k, v) if bias is None else (q, k, v, bias)
+    added = None if bias is None else bias.data
+    mask_options = MaskOptions(window, 0 if causal else window - 1, dropout, keys, key_offsets, added)
     format = arithmetic_for(q.storage).attention
     saved = [x.saved(format) for x in (q, k, v)]
     value, log_sums = kernels.attention(saved[0](), saved[1](), saved[2](), offsets, head_size, mask_options)
@@ -170,7 +173,7 @@ def attention(
             g, queries, keys, values, output, log_sums, offsets, head_size, mask_options
         )
 
-    out = record(value, (q, k, v), rule)
+    out = record(value, inputs, rule)
     saved.append(out.saved())
     return out
 

@@ -76,7 +76,8 @@ def init(
     template: Annotated[
         str,
         typer.Option(
-            help="lora, qlora, full, tabular, classify, distill, on_policy, dpo, orpo, simpo, kto or grpo."
+            help="lora, qlora, full, tabular, classify, multi_label, embedding, reranking, "
+            "distill, on_policy, dpo, orpo, simpo, kto or grpo."
         ),
     ] = "lora",
     output: Annotated[

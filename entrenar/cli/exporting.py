@@ -90,7 +90,10 @@ def _checks(
     run = run_behind(*sources)
     as_dataset = task_for(model, run).export_check(model, run)
     if as_dataset is None:
-        return _unchecked(["data"] * bool(data) + flags, "is for checking a text model. Remove it.")
+        return _unchecked(
+            ["data"] * bool(data) + flags,
+            "is for checking a language model. Remove it, and score the export with `entrenar eval`.",
+        )
     rows = rows_for(run, data, **reading) if data else None if any(reading.values()) else _own_rows(run.data)
     if rows is None:
         return _unchecked(flags, "needs --data.")
@@ -160,5 +163,7 @@ def export(
         say(f"Size against score is drawn in {near(plot_beside(output))}.")
     if adapter_only:
         say(f"To run it: llama-cli -m BASE.gguf --lora {output}")
+    elif is_gguf(output) and report.vectors:
+        say(f"To run it: llama-embedding -m {output} -p TEXT, or: llama-server -m {output} --embeddings")
     elif is_gguf(output):
         say(f"To run it: llama-cli -m {output}, or: ollama create NAME -f {output.with_suffix('.Modelfile')}")

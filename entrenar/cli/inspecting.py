@@ -20,11 +20,11 @@ from ..base.files import read_json
 from ..base.sources import is_pattern, named_format
 from ..base.waiting import counted
 from ..data.cells import clean
+from ..data.encoder_vocabulary import any_from_gguf
 from ..data.features import warn_of_spellings, with_targets
 from ..data.reading import Row, Rows, find_name
 from ..data.tables import Table, guess_type
-from ..data.tokenizer import Tokenizer, load_tokenizer
-from ..data.vocabulary import from_gguf
+from ..data.tokenizer import Tokenizer, has_tokenizer, load_tokenizer
 from ..formats.gguf_file import Gguf, is_gguf
 from ..formats.hub import locate
 from ..formats.multimodal import is_multimodal, text_config, towers_in
@@ -69,7 +69,7 @@ def _gguf(path: Path) -> dict[str, Any]:
     try:
         if not is_adapter:
             config_in(file)
-            found |= _tokenizer(from_gguf(file.metadata, path))
+            found |= _tokenizer(any_from_gguf(file.metadata, path))
     except InputError as error:
         found["note"] = str(error)
     return found
@@ -92,7 +92,7 @@ def _model(folder: Path) -> dict[str, Any]:
             found["from"] = ", ".join(f"{c.name} ({c.kind})" for c in features.inputs)
     except InputError as error:
         found["note"] = str(error)
-    if (folder / "tokenizer.json").exists():
+    if has_tokenizer(folder):
         found |= _tokenizer(load_tokenizer(folder))
     return found
 

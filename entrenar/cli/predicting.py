@@ -17,7 +17,7 @@ from typing import Any
 from ..base.errors import InputError, say, several
 from ..base.sources import Sources, present
 from ..base.waiting import counted
-from .data import names_for, rows_for, run_behind
+from .data import names_for, refuse_for_language, rows_for, run_behind
 from .options import GREEDY
 from .rows import check_columns, check_rows_output, write_rows
 from ..data.questions import Question, question_of
@@ -107,20 +107,23 @@ def _answer(
 # %% ../../nbs/20_cli/04_predicting.ipynb #f6c9e82a
 def write_predictions(
     source: str, adapter: str | None, data: Sources, reading: dict[str, Any], device: str,
-    input_column: str | None, output: Path, force: bool, sampling: dict[str, Any],
+    flags: dict[str, Any], output: Path, force: bool, sampling: dict[str, Any],
 ) -> int:  # fmt: skip
     "Copy a file's rows to `output` with a `prediction` column, and return how many there were."
     check_rows_output(output, force, [*present(data, reading["format"]), *records_of(source, adapter)])
     model, run = load_model(source, adapter), run_behind(source, adapter)
     check_rows_output(output, force, inputs_of(model))
-    given, flags = rows_for(run, data, **reading), {"input_column": input_column} if input_column else {}
+    given = rows_for(run, data, **reading)
     if not (task := task_for(model, run)).answers_rows:
         flags |= {name: value for name, value in sampling.items() if value != GREEDY.get(name)}
         predict, table = task.predictor(model, source, flags), read_table(given)
         check_columns(table.rows, ["prediction"], table.name)
         model.to(device)
-        write_rows(output, table.rows, ({"prediction": each} for each in predict(table)), force)
+        added = [each if isinstance(each, dict) else {"prediction": each} for each in predict(table)]
+        check_columns(table.rows, added[0], table.name)
+        write_rows(output, table.rows, added, force)
         return len(table.rows)
+    refuse_for_language(flags)
     if not (rows := list(counted(given, "Reading rows"))):
         raise InputError(f"{given} has no rows. Check that it is the right file.")
     check_columns(rows, ["prediction"], given)

@@ -10,7 +10,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -215,8 +215,10 @@ def column_types(
     return guessed | given | {target: "target"}
 
 # %% ../../nbs/08_data/26_tables.ipynb #c920892c
-def task_of(table: Table, target: str) -> Literal["regression", "classification"]:
-    "Regression if the target is numbers, unless they are a few whole numbers that repeat."
+def task_of(table: Table, target: str) -> str:
+    "Several labels if the target is lists. Regression if it is numbers, unless they are a few whole numbers that repeat."
+    if any(isinstance(cell, list) and len(cell) != 1 for cell in table.cells(target)):
+        return "multi_label"
     cells = [cell for cell in table.cells(target) if clean(cell)]
     mark = decimal_mark(cells)
     numbers = [number for cell in cells if (number := to_number(cell, mark)) is not None]
@@ -224,7 +226,5 @@ def task_of(table: Table, target: str) -> Literal["regression", "classification"
     if few or len(numbers) < 0.9 * len(cells):
         return "classification"
     if doubt := table.labels_or_number(target):
-        raise InputError(
-            f"{doubt} Set model.task to regression, or to classification for a class of each such list."
-        )
+        raise InputError(f"{doubt} Set model.task to regression or to multi_label.")
     return "regression"

@@ -47,7 +47,7 @@ _MARKED = (
 )
 _GPT4O = _TEKKEN.replace(r"|\p{N}|", _SHORT + r"?|\p{N}{1,3}|").replace(f"{_LOWER}+|", f"{_LOWER}+{_SHORT}?|")
 RULES = {  # we write the first of each line's names
-    Rules((_GPT2,)): ["gpt-2", "phi-2", "mpt", "olmo"],
+    Rules((_GPT2,)): ["gpt-2", "phi-2", "mpt", "olmo", "modern-bert"],
     Rules((r"\p{N}", _GPT2)): ["smollm", "starcoder", "refact"],
     Rules((_LLAMA3,), whole_words=True): ["llama-bpe", "llama3", "llama-v3", "lfm2"],
     Rules((_LLAMA3,)): ["smaug-bpe", "dbrx"],

@@ -68,14 +68,14 @@ def score_table(
     models: Mapping[str, Mapping[str, Any]], gains: Mapping[str, Any] | None = None
 ) -> list[list[str]]:
     "Headings and rows of text, from each model's figures and any `difference`."
-    rows = [["metric", "model", "score", "95% interval", "cut off"]]
-    for name in metrics_in(next(iter(models.values()))):
+    rows, first = [["metric", "model", "score", "95% interval", "cut off"]], next(iter(models.values()))
+    for name in metrics_in(first):
         rows += [
-            [name, model, *_cells(own, name), f"{own['cut_off']:,} of {own['rows']:,}"]
+            [name, model, *_cells(own, name), f"{own.get('cut_off', 0):,} of {own['rows']:,}"]
             for model, own in models.items()
         ]
         rows += [[name, "difference", *_cells(gains, name, "+"), ""]] if gains else []
-    return rows
+    return rows if "cut_off" in first else [row[:-1] for row in rows]
 
 
 def verdicts(gains: Mapping[str, Any], subject: str, other: str) -> Iterator[str]:
@@ -83,8 +83,9 @@ def verdicts(gains: Mapping[str, Any], subject: str, other: str) -> Iterator[str
     for name in metrics_in(gains):
         p, way = gains[f"{name}_p_value"], "better" if float(gains[name]) > 0 else "worse"
         finding = f"is {way} than {other}" if p < 0.05 else f"is not shown to differ from {other}"
-        counts = f"{several(gains[f'{name}_better'], 'row')} better, {gains[f'{name}_worse']:,} worse"
-        yield f"By {name}, {subject} {finding}: {counts}, {'p < 0.001' if p < 0.001 else f'p = {p:.2g}'}."
+        better, worse = gains.get(f"{name}_better"), gains.get(f"{name}_worse")
+        counts = "" if better is None else f"{several(better, 'row')} better, {worse:,} worse, "
+        yield f"By {name}, {subject} {finding}: {counts}{'p < 0.001' if p < 0.001 else f'p = {p:.2g}'}."
 
 
 def examples_text(found: Mapping[str, list[dict[str, str]]]) -> Iterator[str]:

@@ -32,6 +32,8 @@ def plain_tensors(model: nn.Module) -> dict[str, Parameter | LoraLayer]:
     tensors = {
         name.replace(".base_layer.", "."): p for name, p in model.named_parameters() if ".lora_" not in name
     }
+    if getattr(model, "embeds", False):  # its dense layers have files of their own
+        tensors = {name: p for name, p in tensors.items() if not name.startswith("sentence.")}
     return tensors | {f"{path}.weight": layer for path, layer in lora_layers(model).items()}
 
 

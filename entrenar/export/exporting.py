@@ -29,6 +29,7 @@ from .folder import folder_formats, inputs_of, write_folder
 from .gguf_writing import file_type, gguf_formats, metadata_of, write_gguf, write_gguf_adapter
 from .modelfile import modelfile
 from .report import Report, mean_bits
+from .vectors import check_vectors
 from ..formats.folders import MODEL
 from ..formats.gguf_file import is_gguf
 from ..kernels import BYTES_PER_VALUE
@@ -53,8 +54,12 @@ def _checked(
             reloaded = load(partial)
         except InputError as error:
             raise RunError(f"The export broke on loading it again ({error}). Nothing was written.") from None
-        if conversion.checksums:
+        embeds = getattr(reloaded, "embeds", False)
+        if conversion.checksums and not (
+            embeds and is_gguf(path)
+        ):  # whose tensors may come back under other names
             check_bytes(conversion, reloaded)
+        vectors = check_vectors(conversion, reloaded) if embeds and reloaded.tokenizer else None
         batch = probe(reloaded, data) if isinstance(reloaded, CausalLM) else None
         stages = check_stages(conversion, reloaded, batch) if batch else {}
         scores = check_answers(conversion, reloaded, scorer) if scorer else None
@@ -71,7 +76,7 @@ def _checked(
     return Report(
         str(path), type, size, mean_bits(tensors), len(batch.labels) if batch else 0, stages, tensors,
         rows if batch else None, conversion.tuning_kept, scores,
-        None if kl is None else {"tokens": conversion.calibration_tokens, "kl": kl},
+        None if kl is None else {"tokens": conversion.calibration_tokens, "kl": kl}, vectors=vectors,
     )  # fmt: skip
 
 # %% ../../nbs/11_export/10_exporting.ipynb #3d374343
@@ -132,7 +137,9 @@ def export_model(
     beside, trials = {}, None
     if is_gguf(path):
         metadata_of(model)
-        beside[Path(path).with_suffix(".Modelfile")] = modelfile(model.tokenizer, Path(path).name)
+        beside[Path(path).with_suffix(".Modelfile")] = modelfile(
+            model.tokenizer if isinstance(model, CausalLM) else None, Path(path).name
+        )
     for other in [*beside, *[plot_beside(path)] * (type == "auto")]:
         check_output(other, force)
     prepare = calibrated(model, formats, calibrate, data)

@@ -21,8 +21,8 @@ from ..formats.weights import write_weights
 from ..kernels import BYTES_PER_VALUE
 from ..lora.adapt import lora_layers
 from ..models.causal import CausalLM
-from ..models.encoder import Encoder
 from ..models.network import Network
+from ..models.text_model import TextModel
 from ..quant.arrays import format_named
 from ..quant.layers import inner_layers
 
@@ -46,15 +46,17 @@ def write_folder(conversion: Conversion, formats: dict[str, str], folder: Path) 
     "Write the weights in these formats, with the config and the tokenizer."
     model: Any = conversion.model
     lazy = {name: conversion.lazy_tensor(name, format) for name, format in formats.items()}
-    config, tensors = packed(model.config, lazy)
-    write_weights(folder, model.to_file(tensors) if isinstance(model, Network) else tensors)
+    config, tensors = packed(model.config, model.to_file(lazy) if isinstance(model, Network) else lazy)
+    write_weights(folder, tensors)
     if isinstance(model, CausalLM):
         config["tie_word_embeddings"] = "lm_head.weight" not in formats
-    if isinstance(model, CausalLM | Encoder):
+    if isinstance(model, CausalLM | TextModel):
         dtype = next((format for format in formats.values() if format in BYTES_PER_VALUE), "float32")
         config |= {"dtype": dtype, "torch_dtype": dtype}
         if model.tokenizer is not None:
             model.tokenizer.save(folder)
+    if isinstance(model, TextModel):
+        model.save_head(folder)
     write_json(folder / "config.json", config)
 
 # %% ../../nbs/11_export/01_folder.ipynb #860e3037

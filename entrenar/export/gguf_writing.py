@@ -17,6 +17,7 @@ from ..base.types import FILE_TYPES, FLOAT_TYPES, MIXES, unwritten_type
 from ..data.tokenizer import Tokenizer
 from ..data.vocabulary import name_for, start_token, switches, to_gguf
 from .conversion import Conversion
+from .vectors import embedding_metadata, keep_backbone
 from ..formats.gguf_file import save_gguf
 from ..formats.safetensors import LazyTensor, lazy_tensor
 from ..kernels import BYTES_PER_VALUE, Stored
@@ -24,6 +25,7 @@ from ..lora.adapt import layer_number, lora_layers, saved_modules
 from ..lora.peft import brought_tables
 from ..models.gguf_family import expert_number, held_shape
 from ..models.gguf_mapping import family_of, settings_to_gguf
+from ..models.text_model import TextModel
 from ..quant.arrays import fitting
 
 # %% ../../nbs/11_export/02_gguf.ipynb #ba835164
@@ -91,7 +93,11 @@ def metadata_of(model: Any) -> dict[str, Any]:
         raise InputError(
             "A GGUF file holds its tokenizer, and this model has none. Add tokenizer.json to its folder."
         )
-    return settings | to_gguf(model.tokenizer, model.vocab_size)
+    return settings | (
+        embedding_metadata(model)
+        if isinstance(model, TextModel)
+        else to_gguf(model.tokenizer, model.vocab_size)
+    )
 
 
 def _note_plain_text(tokenizer: Tokenizer) -> None:
@@ -114,7 +120,7 @@ def write_gguf(conversion: Conversion, type: str, path: Path, title: str) -> Non
         say(
             f"llama.cpp has no sliding window for this architecture, so the file's context length is the window: {context:,}."
         )
-    _note_plain_text(model.tokenizer)
+    keep_backbone(conversion) if isinstance(model, TextModel) else _note_plain_text(model.tokenizer)
     groups = defaultdict(list)  # of one weight each, or of a layer's experts
     for name in conversion.sources:
         groups[family.tensor_name(name)].append(name)
@@ -144,6 +150,8 @@ def write_gguf_adapter(conversion: Conversion, format: str, path: Path) -> None:
     model: Any = conversion.model
     family, layers = family_of(model), lora_layers(model)
     outer = {"lm_head", *(place for place, layer in layers.items() if layer.output_axis)}
+    if isinstance(model, TextModel):
+        raise InputError("A GGUF adapter is for a language model. Export the merged model.")
     if not layers:
         raise InputError("This model has no adapter to export. Give a LoRA run, or a model and --adapter.")
     if any(layer.merged for layer in layers.values()):

@@ -138,13 +138,15 @@ def _template(tokenizer: Tokenizer) -> str | None:
     return go_template(_as_tokenized(outline, tokenizer))
 
 # %% ../../nbs/11_export/05_modelfile.ipynb #995552b6
-def modelfile(tokenizer: Tokenizer, file_name: str) -> str:
-    "The Modelfile for a GGUF file in the same folder."
+def modelfile(tokenizer: Tokenizer | None, file_name: str) -> str:
+    "The Modelfile for a GGUF file in the same folder. An embedding model's needs no tokenizer."
     if not file_name.isprintable() or '"' in file_name:
         raise InputError(
             f"A Modelfile cannot name the file {brief(file_name)}. Choose a name with no quotes or control characters."
         )
     lines = [f'FROM "./{file_name}"' if " " in file_name else f"FROM ./{file_name}"]
+    if tokenizer is None:
+        return lines[0] + "\n"
     if template := _template(tokenizer):
         lines.append(f'TEMPLATE """{template}"""')
     # Ollama's default marks down recent tokens, such as the quotes and commas that JSON must repeat.

@@ -34,6 +34,7 @@ class Report:
     `tuning_kept` is the share of a folded adapter's update that is left after rounding. `scores` is about whole answers:
     the figures of the `trained` and the `exported` model, as `evaluate` gives them, and their `difference`.
     `calibration` has its `tokens`, and under `kl` how it compares with plain rounding. `trials` are the types that `auto` scored.
+    For an embedding model, `vectors` has the `least_cosine` between its vector and the export's, over so many `texts`.
     """
 
     path: str
@@ -48,6 +49,7 @@ class Report:
     scores: dict[str, Any] | None = None
     calibration: dict[str, Any] | None = None
     trials: list[dict[str, Any]] | None = None
+    vectors: dict[str, float] | None = None
 
     def text(self, every_tensor: bool = False) -> str:
         "The report as tables, with all the matrices or only the three that lost most."
@@ -62,6 +64,15 @@ class Report:
         lines += calibration_text(self.calibration) if self.calibration else []
         lines += trials_text(self.trials) if self.trials else []
         lines += answers_text(self.scores) if self.scores else []
+        lines += (
+            [
+                "On {texts} built-in texts, the least cosine with the model's own vector is {least_cosine:.5f}.".format(
+                    **self.vectors
+                )
+            ]
+            if self.vectors
+            else []
+        )
         if self.tuning_kept is not None:
             lines += [f"The weights keep {max(self.tuning_kept, 0):.0%} of the adapter's update."]
         counts = Counter(tensor["type"] for tensor in matrices)

@@ -10,11 +10,12 @@ from pathlib import Path
 
 from ..base.files import PathLike
 from ..base.outputs import Kind
+from . import sentence
 from .hub import ADAPTER_CONFIG, ADAPTER_FILES, TOKENIZER_FILES, TOOL_TEMPLATE
 
 # %% ../../nbs/06_formats/06_folders.ipynb #fb938390
 BASE_NOTE = "base_model.json"
-_TOKENIZER = [*TOKENIZER_FILES, TOOL_TEMPLATE]
+_TOKENIZER = [*TOKENIZER_FILES, TOOL_TEMPLATE, *sentence.FILES]
 _WEIGHTS = ["model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"]
 
 CARD, SIGNATURE = "README.md", "Written by entrenar"

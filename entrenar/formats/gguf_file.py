@@ -166,9 +166,13 @@ def _text(text: str) -> bytes:
 
 
 def _setting(key: str, value: Any) -> bytes:
-    many = isinstance(value, list)
+    many = isinstance(value, list | bytes)
     values, head = (value, struct.pack("<I", _ARRAY)) if many else ([value], b"")
-    kind = {str: _STRING, float: 6, bool: 7, int: 5 if many else 4}[type(values[0])]
+    kind = (
+        0
+        if isinstance(value, bytes)
+        else {str: _STRING, float: 6, bool: 7, int: 5 if many else 4}[type(values[0])]
+    )
     head += struct.pack("<IQ", kind, len(values)) if many else struct.pack("<I", kind)
     if kind == _STRING:
         return _text(key) + head + b"".join(map(_text, values))

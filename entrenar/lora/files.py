@@ -98,7 +98,7 @@ _INERT = {
 }  # fmt: skip
 _ALLOWED: dict[str, list[Any]] = {
     "peft_type": ["LORA"],
-    "task_type": ["CAUSAL_LM", "SEQ_CLS"],
+    "task_type": ["CAUSAL_LM", "SEQ_CLS", "FEATURE_EXTRACTION"],
     "bias": ["none"],
     "layers_pattern": [form for name in ("layers", "layer", "h") for form in (name, [name])],
     "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],  # the others also change the base model

@@ -28,7 +28,7 @@ from entrenar.lora.adapt import (
     saved_modules,
     wrap,
 )  # fmt: skip
-from .files import BASE, NOTES, AdapterConfig, config_for, picks, read_files, write_files
+from .files import BASE, AdapterConfig, config_for, picks, read_files, write_files
 from .naming import PREFIX, Tensors
 
 # %% ../../nbs/07_lora/04_peft.ipynb #ded56da4
@@ -66,9 +66,9 @@ def _describe(model: nn.Module) -> AdapterConfig:
         )
     names = sorted({path.split(".")[-1] for path in layers})
     others = [path for path in linear_paths(model) + outer_paths(model) if path.split(".")[-1] in names]
-    first = next(iter(layers.values()))
+    first, named = next(iter(layers.values())), getattr(model, "adapter_name", str)
     return config_for(
-        {path: (layer.rank, layer.alpha) for path, layer in layers.items()},
+        {named(path): (layer.rank, layer.alpha) for path, layer in layers.items()},
         task_type=getattr(model, "task_type", None),
         fan_in_fan_out=getattr(model, "fan_in_fan_out", False),
         base_model_name_or_path=getattr(model, "source", None),
@@ -77,8 +77,8 @@ def _describe(model: nn.Module) -> AdapterConfig:
         lora_dropout=first.dropout,
         use_rslora=first.use_rslora,
         use_dora=first.lora_magnitude_vector is not None,
-        target_modules=list(layers) if others else names,
-        modules_to_save=saved_modules(model) or None,
+        target_modules=list(map(named, layers)) if others else names,
+        modules_to_save=list(filter(None, map(named, saved_modules(model)))) or None,
         ensure_weight_tying=(HEAD in saved_modules(model) and len(_tied_to(model, HEAD)) > 1) or None,
     )
 
@@ -86,11 +86,13 @@ def _describe(model: nn.Module) -> AdapterConfig:
 def save(model: nn.Module, folder: PathLike, *, force: bool = False) -> None:
     "Write the model's adapter as a folder that PEFT can load, with the model's tokenizer if it has one."
     with publishing(folder, force, [ADAPTER]) as partial:
-        write_files(partial, _describe(model), {n: p.data for n, p in adapter_parameters(model).items()})
+        named = getattr(model, "adapter_name", str)
+        tensors = {named(name.removeprefix(PREFIX)): p.data for name, p in adapter_parameters(model).items()}
+        write_files(partial, _describe(model), {PREFIX + name: x for name, x in tensors.items() if name})
         if (tokenizer := getattr(model, "tokenizer", None)) is not None:
             tokenizer.save(partial)
-        if hasattr(model, "adapter_notes"):
-            write_json(partial / NOTES, model.adapter_notes())
+        if hasattr(model, "save_head"):
+            model.save_head(partial, adapter=True)
         if quantized_as := getattr(model, "quantized_as", None):
             write_json(partial / BASE, {"format_version": 1} | quantized_as)
 
@@ -223,6 +225,7 @@ def load(model: Model, folder: PathLike) -> Model:
     config, tensors = read_files(folder)
     if lora_layers(model):
         raise InputError("This model has an adapter already. Load the adapter onto the base model.")
+    tensors = Tensors(getattr(model, "from_adapter", dict)(tensors), tensors.path)
     leader = _follows_embedding(model, config, tensors)
     whole, free, sizes = _layout(model, config, tensors, bool(leader))
     tables = _stored_tables(model, tensors, free)

@@ -29,6 +29,7 @@ def read_updates(config: AdapterConfig, tensors: Tensors) -> dict[str, tuple[Arr
         updates[f"{path}.weight"] = scale * Stored.of(b).decoded(), Stored.of(a).decoded()
         left -= set(names)
     others = ["use_dora"] * config.use_dora + ["a classifier's adapter"] * (config.task_type == "SEQ_CLS")
+    others += ["an embedding model's adapter"] * (config.task_type == "FEATURE_EXTRACTION")
     if others := others + [brief(name, 100) for name in sorted(left) if ".lora_" in name]:
         raise InputError(
             f"{tensors.path.parent}: {others[0]} is not supported in a merge. Fold it in with `entrenar export`, and merge the result."

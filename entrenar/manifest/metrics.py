@@ -6,11 +6,11 @@
 __all__ = ['watched_metrics', 'metrics_for', 'is_function', 'task_metrics', 'judging_metrics', 'answer_limit', 'metric_faults']
 
 # %% ../../nbs/18_manifest/09_metrics.ipynb #00469cce
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from ..base.types import ON_ANSWERS
 from .schema import Manifest
-from .tasks import LOGGED, PER_TOKEN, TASKS
+from .tasks import LOGGED, OF_QUERIES, OF_SCORES, PER_TOKEN, TASKS
 
 # %% ../../nbs/18_manifest/09_metrics.ipynb #75f2ccb7
 def watched_metrics(m: Manifest) -> dict[str, str]:
@@ -28,6 +28,12 @@ def metrics_for(m: Manifest) -> list[str]:
     "What to compute besides the loss, and what its objective logs."
     asked = m.training.validation.metrics
     usual = TASKS[m.model.task].usual_metrics if m.model.task else ()
+    if m.embedding and m.embedding.loss:
+        usual = (
+            ("recall_at_1", "recall_at_10", "mrr", "ndcg")
+            if m.embedding.loss == "in_batch"
+            else ("spearman",)
+        )
     return [
         name
         for name in dict.fromkeys([*(usual if asked is None else asked), *watched_metrics(m).values()])
@@ -55,8 +61,11 @@ def answer_limit(m: Manifest) -> int | None:
 # %% ../../nbs/18_manifest/09_metrics.ipynb #54b48903
 def metric_faults(m: Manifest, task: str) -> Iterator[tuple[str, str]]:
     "Each key with a metric that does not suit the task, and why."
-    unsuited = {*LOGGED, *PER_TOKEN} - set(m.aligning.logged) if m.aligning else LOGGED
+    unsuited: Collection[str] = {*LOGGED, *PER_TOKEN} - set(m.aligning.logged) if m.aligning else LOGGED
+    if m.embedding and m.embedding.loss:
+        unsuited = OF_SCORES if m.embedding.loss == "in_batch" else OF_QUERIES
     known, validation = [name for name in TASKS[task].metrics if name not in unsuited], m.training.validation
+    task = f"the loss {m.embedding.loss}" if m.embedding and m.embedding.loss else task
     task = m.preference.method if m.preference else "grpo" if m.grpo else task
     asked = [("training.validation.metrics", name) for name in validation.metrics or []]
     for key, name in [*asked, *watched_metrics(m).items()]:

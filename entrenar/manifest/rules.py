@@ -219,8 +219,29 @@ def _classless_faults(m: Manifest, task: str) -> Faults:
     if task == "regression" and m.distillation:
         yield "distillation", "needs classes or tokens, and not numbers. Remove it."
 
+# %% ../../nbs/18_manifest/10_rules.ipynb #086966d1
+def _own_task_faults(m: Manifest, task: str) -> Faults:
+    keys = {
+        "embedding": (m.embedding, "embedding"),
+        "data.label_columns": (m.data.label_columns, "multi_label"),
+        "data.label_separator": (m.data.label_separator, "multi_label"),
+        "training.class_weights": (m.training.class_weights, "classification"),
+    }
+    for key, (used, own) in keys.items():
+        if used and task != own:
+            yield key, f"needs model.task: {own}."
+    if m.distillation and (task in ("multi_label", "reranking", "embedding") or m.training.class_weights):
+        yield (
+            "distillation",
+            f"cannot go with {'training.class_weights' if m.training.class_weights else task}. Remove it.",
+        )
+    if m.data.label_columns and (m.data.output_column or m.data.label_separator):
+        yield "data.label_columns", "cannot go with data.output_column or data.label_separator. Keep one."
+    if m.embedding and m.embedding.loss == "mse" and m.embedding.scale:
+        yield "embedding.scale", "is not used by the loss mse. Remove it."
+
 # %% ../../nbs/18_manifest/10_rules.ipynb #adf3684c
-def _kind_faults(m: Manifest, kind: str) -> Faults:
+def _kind_faults(m: Manifest, kind: str, task: str | None) -> Faults:
     data, text = m.data, ("decoder", "encoder")
     keys = {
         "data.chat_template": (data.chat_template, ["decoder"], "language models"),
@@ -232,7 +253,13 @@ def _kind_faults(m: Manifest, kind: str) -> Faults:
             ["decoder"],
             "language models",
         ),
-        "output.gguf": (m.output.gguf, ["decoder"], "language models"),
+        "output.gguf": (
+            m.output.gguf and task != "embedding",
+            ["decoder"],
+            "language models and embedding models",
+        ),
+        "output.calibrate": (m.output.calibrate, ["decoder"], "language models"),
+        "data.pair_column": (data.pair_column, ["encoder"], "tasks on pairs of texts"),
         "data.tokenizer": (data.tokenizer, text, "text models"),
         "data.max_length": (data.max_length, text, "text models"),
         "data.loader.token_budget": (data.loader.token_budget, text, "text models"),
@@ -247,9 +274,11 @@ def _kind_faults(m: Manifest, kind: str) -> Faults:
 
 # %% ../../nbs/18_manifest/10_rules.ipynb #05d0cd60
 def _column_faults(data: Data, kind: str | None, task: str | None) -> Faults:
-    if data.decimal and (task == "causal_lm" or (kind, task) == ("encoder", "classification")):
+    if data.decimal and (
+        task == "causal_lm" or (kind == "encoder" and task in ("classification", "multi_label"))
+    ):
         yield "data.decimal", "is for columns of numbers. Remove it."
-    used = [data.input_column, data.output_column]
+    used = [data.input_column, data.pair_column, data.output_column, *(data.label_columns or ())]
     used += [name for name, type in data.column_types.items() if type != "ignore"]
     for name in {name.lower() for name in used if name} & set(map(str.lower, data.ignore_columns)):
         yield "data.ignore_columns", f"lists {name[:60]!r}, which another key uses. Remove one of them."
@@ -258,16 +287,14 @@ def _column_faults(data: Data, kind: str | None, task: str | None) -> Faults:
 def task_faults(m: Manifest, kind: str | None, task: str | None) -> Faults:
     "Keys that do not suit the task or the kind of model, where those are known."
     yield from _column_faults(m.data, kind, task)
-    yield from _kind_faults(m, kind) if kind else ()
+    yield from _kind_faults(m, kind, task) if kind else ()
     if not task:
         return
     yield from metric_faults(m, task)
+    yield from _own_task_faults(m, task)
     yield from () if TASKS[task].has_classes else _classless_faults(m, task)
     if kind and kind not in TASKS[task].homes:
-        cause = (
-            f"a language model cannot be trained for {task}. Use" if kind == "decoder" else f"{task} needs"
-        )
-        yield "model.task", f"{cause} {TASKS[task].needs}."
+        yield "model.task", f"{task} needs {TASKS[task].needs}."
 
 
 def new_kind(m: Manifest) -> str | None:

@@ -19,7 +19,7 @@ from ..base.types import FILE_TYPES, MIXES
 from .fields import Amount, Count, Location, Name, Section, Several, Whole, aliases
 from .sections.distillation import Distillation
 from .sections.inputs import ARCHITECTURES, Data, Model
-from .sections.objectives import METHODS, Grpo, Preference
+from .sections.objectives import METHODS, Embedding, Grpo, Preference
 from .sections.optimizing import OPTIMIZERS, SCHEDULES, Optimizer, Scheduler
 from .sections.training import Training
 from .sections.weights import Lora, Quantize
@@ -116,6 +116,7 @@ class Manifest(Section):
     distillation: Distillation | None = None
     preference: Preference | None = None
     grpo: Grpo | None = None
+    embedding: Embedding | None = None
     optimizer: Optimizer = Field(default_factory=Optimizer)
     scheduler: Scheduler = Field(default_factory=Scheduler)
     training: Training = Field(default_factory=Training)

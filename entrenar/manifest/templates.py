@@ -44,6 +44,13 @@ _GRPO = """grpo:
   rewards: [number]         # or exact_match, json, tool_call, rouge_l, or FILE.py:FUNCTION as for TRL
   num_generations: 8        # answers to each prompt; it learns only where their rewards differ
   max_tokens: 256"""
+_ENCODER = """optimizer: {{name: adamw, lr: {}}}
+scheduler: {{name: linear, warmup: {{ratio: 0.1}}}}
+training:
+  epochs: {}
+  gradient: {{clip_norm: 1.0}}
+  mixed_precision: {{dtype: int8}}
+"""
 _TABLE = """optimizer: {name: adamw, lr: 3e-3}
 training:
   epochs: 100
@@ -98,6 +105,38 @@ training:
   epochs: 4
   gradient: {clip_norm: 1.0}
 """,
+    "multi_label": """# Give each text any number of labels.
+model:
+  source: sentence-transformers/all-MiniLM-L6-v2
+  task: multi_label
+data:
+  source: data.csv
+  input_column: text
+  output_column: labels     # lists, or labels with commas between; or name columns of 0 and 1 in label_columns
+  split: {val: 0.1, test: 0.1}   # each label's threshold is chosen on the validation rows
+  loader: {batch_size: 32}
+"""
+    + _ENCODER.format("2e-4", 4),
+    "embedding": """# Tune a model for search, on queries and the passages that answer them.
+model:
+  source: sentence-transformers/all-MiniLM-L6-v2
+  task: embedding
+data:
+  source: data.jsonl        # rows like {"anchor": "...", "positive": "..."}, with any "negative"; or two texts and a "score"
+  split: {val: 0.1}
+  loader: {batch_size: 64}  # each row's negatives are the other rows' passages; more takes no more memory
+"""
+    + _ENCODER.format("5e-5", 2),
+    "reranking": """# Tune a model that reads a query and a passage together, and scores the match.
+model:
+  source: cross-encoder/ms-marco-MiniLM-L6-v2
+  task: reranking
+data:
+  source: data.jsonl        # rows like {"query": "...", "positive": "...", "negatives": ["..."]}; or query, passage and label
+  split: {val: 0.1}         # a query's rows stay together
+  loader: {batch_size: 32}  # pairs
+"""
+    + _ENCODER.format("2e-5", 1),
     "dpo": "# Tune a chat model toward chosen answers and away from rejected ones.\n"
     + _JUDGED.format(
         **_PAIRS, section="preference: {method: dpo, beta: 0.1}  # a higher beta changes less", lr="5e-5"

@@ -41,6 +41,7 @@ def _panels(records: Sequence[dict[str, Any]]) -> dict[str, list[str]]:
         name
         for name in metrics
         if name[4:] in ("token_accuracy", "accuracy", "precision", "recall", "f1", "auc", *ON_ANSWERS)
+        or re.fullmatch(r"recall_at_\d+|mrr|ndcg|m[ai]cro_f1|subset_accuracy|spearman|pearson", name[4:])
     ]
     logged = {name for record in records for name in record}
     both = [name for name in (*_OF_OBJECTIVES, "loss") if name in logged or name == "loss"]

@@ -16,6 +16,7 @@ from typing import Any
 import jinja2
 
 from ..base.files import read_text, write_text
+from ..evaluation.classes import class_table
 from ..evaluation.comparing import metrics_in, score_table, verdicts
 from .plots import curves_png
 from .run import COMPLETIONS, Run, facts
@@ -37,7 +38,7 @@ th { white-space: nowrap } .scroll, pre { overflow-x: auto } pre { background: #
 </style>
 <h1>{{ name }}</h1>{% if description %}<p>{{ description }}</p>{% endif %}
 <table>{% for key, text in facts.items() %}<tr><th>{{ key }}</th><td>{{ text }}</td></tr>{% endfor %}</table>
-{% if tables %}<h2>Answers</h2>{% for caption, rows, lines in tables %}<p>{{ caption }}</p>
+{% if tables %}<h2>Scores</h2>{% for caption, rows, lines in tables %}<p>{{ caption }}</p>
 <div class="scroll"><table><tr>{% for cell in rows[0] %}<th>{{ cell }}</th>{% endfor %}</tr>
 {% for row in rows[1:] %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}</table></div>
 {% for line in lines %}<p>{{ line }}</p>{% endfor %}{% endfor %}{% endif %}
@@ -52,6 +53,9 @@ th { white-space: nowrap } .scroll, pre { overflow-x: auto } pre { background: #
 <h2>Curves</h2><img alt="Loss, learning rate and gradient norm by step" src="data:image/png;base64,{{ curves }}">
 <h2>Epochs</h2><div class="scroll"><table><tr>{% for cell in epochs[0] %}<th>{{ cell }}</th>{% endfor %}</tr>
 {% for row in epochs[1:] %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}</table></div>
+{% if per_class %}<h2>Class by class</h2><p>On the {{ per_class_split }} rows.</p>
+<div class="scroll"><table><tr>{% for cell in per_class[0] %}<th>{{ cell }}</th>{% endfor %}</tr>
+{% for row in per_class[1:] %}<tr>{% for cell in row %}<td>{{ cell }}</td>{% endfor %}</tr>{% endfor %}</table></div>{% endif %}
 {% if classes %}<h2>Confusion matrix</h2>
 <p>On the {{ split }} rows. Each line is a true class, and each column a predicted one, in the same order.</p>
 {% if classes|length <= 100 %}<div class="matrix{{ ' many' if classes|length > 15 }}"><table>
@@ -93,7 +97,11 @@ def score_tables(summary: dict[str, Any]) -> Iterator[tuple[str, list[list[str]]
             seen
         )
         rows = "test" if found["split"] == "test" else "validation"
-        yield f"Greedy answers to the {rows} rows.", score_table(models, gains), lines
+        yield (
+            f"{'Greedy answers to' if 'cut_off' in found['tuned'] else 'On'} the {rows} rows.",
+            score_table(models, gains),
+            lines,
+        )
     for name, export in summary.get("exports", {}).items():
         if (found := export.get("scores")) and metrics_in(gains := found["difference"]):
             table = score_table({"trained": found["trained"], "exported": found["exported"]}, gains)
@@ -132,6 +140,8 @@ def write_report(run: Run) -> None:
         tables=list(score_tables(summary)),
         examples=summary.get("task_scores", {}).get("examples", {}),
         samples=_samples(run),
+        per_class=(found := summary.get("per_class")) and class_table(found["classes"]),
+        per_class_split=found and found["split"],
         **_confusion(summary),
     )
     write_text(run.path / "report.html", page)

@@ -21,6 +21,7 @@ import psutil
 
 from ..base.errors import InputError, clock, near, relying_on, several
 from ..base.files import PathLike, read_json
+from ..evaluation.ranking import OF_A_QUERY
 from .plots import as_shown, draw, with_pyplot
 from .snapshot import TrainingSnapshot
 
@@ -73,8 +74,9 @@ def scores(metrics: dict[str, Any], per_token: bool = False) -> str:
 
 def _before_and_after(found: dict[str, Any]) -> dict[str, str]:
     def told(name: str) -> str:
+        unit = "queries" if name in OF_A_QUERY else "rows"
         low, high = map(float, found["tuned"][f"{name}_interval"])
-        after = f"{float(found['tuned'][name]):.3f} ({low:.3f} to {high:.3f}) on {found['tuned']['rows']:,} {found['split']} rows"
+        after = f"{float(found['tuned'][name]):.3f} ({low:.3f} to {high:.3f}) on {found['tuned']['rows']:,} {found['split']} {unit}"
         return (
             f"{float(found['baseline'][name]):.3f} untuned, and now {after}" if "baseline" in found else after
         )

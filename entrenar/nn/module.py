@@ -47,7 +47,7 @@ class _Tree:
     def get_submodule(self: Any, target: str) -> "Module":
         module = self
         for name in filter(None, target.split(".")):
-            module = getattr(module, name)
+            module = vars(module)[name] if name in vars(module) else getattr(module, name)
         return module
 
     def set_submodule(self, target: str, module: "Module") -> None:

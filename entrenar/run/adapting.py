@@ -24,8 +24,9 @@ from entrenar.lora.adapt import (
 )
 from ..manifest.schema import Manifest
 from ..manifest.sections.weights import Lora
+from ..manifest.tasks import TASKS
 from ..models import load_model
-from ..models.loading import add_adapter, load_for_adapter
+from ..models.loading import add_adapter, as_text_model, load_for_adapter
 from ..quant.layers import inner_layers, quantize_model
 
 # %% ../../nbs/19_run/01_adapting.ipynb #f2ee2072
@@ -33,6 +34,8 @@ def starting_model(m: Manifest) -> Any:
     "The model in `model.source`."
     source, start = str(m.model.source), m.lora and m.lora.init_from
     model = (load_for_adapter if start else load_model)(source)
+    if m.model.task and "decoder" not in TASKS[m.model.task].homes:
+        model = as_text_model(model)
     if lora_layers(model) and start:
         raise InputError(
             f"model.source: {source} is an adapter, and so is lora.init_from. Remove that key, or put the base model here."

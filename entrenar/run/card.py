@@ -40,6 +40,8 @@ def _front_matter(m: Manifest) -> str:
     about: dict[str, Any] = {"base_model": base} if base else {}
     about |= {"library_name": "peft" if m.lora else "transformers"} if m.model.source else {}
     about |= {"pipeline_tag": "text-generation"} if m.model.task == "causal_lm" else {}
+    if m.model.task == "embedding":
+        about |= {"library_name": "sentence-transformers", "pipeline_tag": "sentence-similarity"}
     return f"---\n{yaml.safe_dump(about | {'tags': ['entrenar', *['lora'] * bool(m.lora)]})}---"
 
 # %% ../../nbs/19_run/19_card.ipynb #10ed6546

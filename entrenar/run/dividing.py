@@ -50,9 +50,19 @@ def read_files(task: Task) -> Files:
     return files
 
 # %% ../../nbs/19_run/12_dividing.ipynb #546e8643
-def shares_of(rows: Array, classes: Array, settings: Split) -> dict[str, Array]:
+def _split(
+    rows: Array, shares: list[float], seed: int | None, classes: Array | None, groups: Array | None
+) -> list[Array]:
+    if groups is None:
+        return split(len(rows), shares, seed, classes)
+    _, firsts, codes = np.unique(groups[rows], return_index=True, return_inverse=True)
+    parts = split(len(firsts), shares, seed, None if classes is None else classes[firsts])
+    return [np.flatnonzero(np.isin(codes, part)) for part in parts]
+
+
+def shares_of(rows: Array, classes: Array, settings: Split, groups: Array | None = None) -> dict[str, Array]:
     shares = settings.model_dump(include={"train", "val", "test"})
-    parts = split(len(rows), list(shares.values()), settings.seed, classes if settings.stratify else None)
+    parts = _split(rows, list(shares.values()), settings.seed, classes if settings.stratify else None, groups)
     for name, part in zip(shares, parts):
         if shares[name] and not len(part):
             raise InputError(
@@ -70,27 +80,31 @@ def stages_of(training: Training, files: Files) -> list[Stage]:
     return stages
 
 
-def divide(data: Data, files: Files, stages: Sequence[Stage]) -> dict[str, Array]:
+def divide(
+    data: Data, files: Files, stages: Sequence[Stage], groups: Array | None = None
+) -> dict[str, Array]:
     "The numbers of the `train` rows, and of any `val` and `test` rows."
     sets = {name: files.rows[str(path)] for name in ("train", "val", "test") if (path := getattr(data, name))}
     if data.source and data.split:
-        sets |= shares_of(files.rows[str(data.source)], files.classes[str(data.source)], data.split)
+        sets |= shares_of(files.rows[str(data.source)], files.classes[str(data.source)], data.split, groups)
     if "train" not in sets:
         sets["train"] = np.unique(np.concatenate([rows for stage in stages for rows in stage.rows]))
     return sets
 
 # %% ../../nbs/19_run/12_dividing.ipynb #a1dcf736
-def folds_of(task: Task, rows: Array, settings: CrossValidation | None, seed: int) -> list[dict[str, Array]]:
+def folds_of(
+    task: Task, rows: Array, settings: CrossValidation | None, seed: int, groups: Array | None = None
+) -> list[dict[str, Array]]:
     "The `train` and `val` rows of each fold."
     if not settings:
         return []
-    if len(rows) < settings.folds:
+    if (count := len(rows if groups is None else set(groups[rows]))) < settings.folds:
         raise InputError(
-            f"training.validation.cross_validation.folds: there are only {len(rows)} rows. Use fewer folds."
+            f"training.validation.cross_validation.folds: there are only {count} {'rows' if groups is None else 'queries'}. Use fewer."
         )
     classes = task.classes()[rows] if settings.stratified else None
     shares = [1 / settings.folds] * settings.folds
-    parts = split(len(rows), shares, seed if settings.shuffle else None, classes)
+    parts = _split(rows, shares, seed if settings.shuffle else None, classes, groups)
     return [{"train": np.delete(rows, part), "val": rows[part]} for part in parts]
 
 # %% ../../nbs/19_run/12_dividing.ipynb #3e880b90

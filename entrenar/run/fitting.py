@@ -151,8 +151,9 @@ def fit(job: Job, trainer: Trainer, log: RunLog, callbacks: Iterable[Callback]) 
     results = _cross_validate(job, log, watch) if job.folds else {}
     results |= _fit(job, trainer, log, [*callbacks, watch])
     loaders = held_out_loaders(job, trainer)
-    if "test" in loaders:
-        results["final"] |= scores_of(job, trainer.model, loaders["test"], "test")
+    changed = job.task.calibrate(trainer.model, loaders.get("val"))
+    for name in (name for name in loaders if changed or name == "test"):
+        results["final"] |= scores_of(job, trainer.model, loaders[name], name)
     results |= job.task.finish(trainer.model, loaders)
     watch.check()
     return results

@@ -72,8 +72,8 @@ def open_job(
     task = open_task(m, started := started or datetime.datetime.now(), objective)
     files = read_files(task)
     stages = stages_of(m.training, files)
-    rows = divide(m.data, files, stages)
-    folds = folds_of(task, rows["train"], m.training.validation.cross_validation, m.seed)
+    rows = divide(m.data, files, stages, groups := task.groups())
+    folds = folds_of(task, rows["train"], m.training.validation.cross_validation, m.seed, groups)
     size, name = batch_size or total_batch_size(m), name_of(objective)
     return Job(task.m, task, rows, stages, folds, files.fingerprints, started, device, size, world, name)
 

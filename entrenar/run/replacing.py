@@ -33,7 +33,11 @@ def _why_not_ours(path: Path, started: bool) -> str | None:
         then = load_manifest(path.with_name("manifest.yaml"))
     except InputError:  # a damaged run can still be replaced
         return objection_to(path) if started else "was not written by a run"
-    written = {"adapter": then.lora, "model": not then.lora, "quantized": then.quantize}
+    written = {
+        "adapter": then.lora,
+        "model": not then.lora or then.model.task == "embedding",
+        "quantized": then.quantize,
+    }
     written["manifest.yaml"] = os.path.isabs(then.output.dir or "")
     return objection_to(path) if written.get(path.name, True) else "was not written by a run"
 
@@ -62,7 +66,12 @@ def check_folder(m: Manifest, source: Source, resume: bool, force: bool) -> None
     folder = folder_of(m)
     started, replaced = holds_run(folder) and has_been_run(folder), outputs_in(folder)
     if resume and started:
-        written = "manifest.yaml", "adapter" if m.lora else "model", m.quantize and "quantized"
+        written: tuple[object, ...] = (
+            "manifest.yaml",
+            "adapter" if m.lora else "model",
+            m.quantize and "quantized",
+        )
+        written += ("model",) * (m.model.task == "embedding")
         replaced = [path for path in replaced if path.name in written]
     else:
         _check_inputs_survive(m, source, replaced)

@@ -79,7 +79,7 @@ def with_values(m: Manifest, values: Mapping[str, Any]) -> Manifest:
     m = m.model_copy(deep=True)
     for key, value in values.items():
         section, _, name = key.rpartition(".")
-        vars(operator.attrgetter(section)(m))[name] = value
+        vars(operator.attrgetter(section)(m) if section else m)[name] = value
     m._freeze()
     return m
 

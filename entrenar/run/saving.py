@@ -51,7 +51,7 @@ def save(job: Job, trainer: Trainer, log: RunLog, results: dict[str, Any]) -> No
     model: Any = trainer.model
     if m.lora:
         lora.save(model, folder / "adapter", force=True)
-    else:
+    if not m.lora or m.model.task == "embedding":
         save_model(model, folder / "model", force=True)
     if m.quantize:
         rows = job.rows["train"]

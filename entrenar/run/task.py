@@ -24,7 +24,7 @@ from ..manifest.metrics import metrics_for
 from ..manifest.rules import new_kind, task_faults
 from ..manifest.schema import Manifest
 from ..manifest.tasks import home_of
-from ..models import Encoder, TableModel
+from ..models import TableModel, TextModel
 from .adapting import choose_what_trains, starting_model
 
 # %% ../../nbs/19_run/02_task.ipynb #eef1bb12
@@ -76,6 +76,10 @@ class Task(ABC):
         "Each row's class, for a task that has classes."
         raise NotImplementedError
 
+    def groups(self) -> Array | None:
+        "A label for each row, if rows with the same one must not be parted by a split."
+        return None
+
     def teach(self, teacher: distill.Teacher, student: Any, source: str) -> None:
         "Make a teacher ready for the rows."
         raise InputError(f"distillation: does not suit {self.m.model.task}. Remove it.")
@@ -86,6 +90,10 @@ class Task(ABC):
 
     def check_metrics(self, model: Any, rows: Mapping[str, Array]) -> None:  # noqa: B027
         "Refuse now what would fail when the `val` or `test` rows are scored."
+
+    def calibrate(self, model: Any, val: Loader | None) -> bool:
+        "Fit what is left to fit on the validation rows, before the final scores. Returns whether the model changed."
+        return False
 
     def finish(self, model: Any, held_out: Mapping[str, Loader]) -> dict[str, Any]:
         "Make a trained model ready to save. Returns any more results for the summary."
@@ -100,13 +108,13 @@ class Task(ABC):
         return []
 
     @classmethod
-    def score(cls, model: Any, rows: Rows, run: Manifest, reading: dict[str, Any]) -> dict[str, float]:
+    def score(cls, model: Any, rows: Rows, run: Manifest, reading: dict[str, Any]) -> dict[str, Any]:
         "For `eval`: a model's loss and metrics. `reading` has the flags that say which fields to use, and any `metrics`."
         raise InputError(f"A model for {run.model.task} is scored only as it trains. Set data.test.")
 
     @classmethod
     def predictor(cls, model: Any, source: str, reading: dict[str, Any]) -> Callable[[Table], Iterable[Any]]:
-        "For `predict`: a function that gives a prediction for each row of a table."
+        "For `predict`: a function that gives a prediction for each row of a table, or a dictionary of new columns."
         raise InputError(f"{source} predicts no class or number.")
 
     @staticmethod
@@ -129,7 +137,7 @@ class Task(ABC):
 # %% ../../nbs/19_run/02_task.ipynb #51aa961e
 def _kind_of(model: Any) -> str:
     return (
-        "encoder" if isinstance(model, Encoder) else "table" if isinstance(model, TableModel) else "decoder"
+        "encoder" if isinstance(model, TextModel) else "table" if isinstance(model, TableModel) else "decoder"
     )
 
 
@@ -144,6 +152,10 @@ def _class_of(m: Manifest, kind: str) -> Any:
 
 def task_for(model: Any, run: Manifest) -> type[Task]:
     "The task of a saved model, from the run that made it."
+    if isinstance(model, TextModel) and run.model.task in (None, "causal_lm"):
+        return pkgutil.resolve_name(
+            home_of(model.features.task if model.has_head else "embedding", "encoder")
+        )
     return _class_of(run, _kind_of(model))
 
 

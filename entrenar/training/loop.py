@@ -28,7 +28,17 @@ from ..data.batches import Batch, Dataset
 from ..data.loader import Loader
 from ..evaluation.held_out import evaluate
 from ..evaluation.naming import Metric
-from ..evaluation.objective import Loss, Objective, Sums, added, loss_of, means, objective_for, sums_of
+from entrenar.evaluation.objective import (
+    Loss,
+    Objective,
+    Sums,
+    added,
+    divisor,
+    loss_of,
+    means,
+    objective_for,
+    sums_of,
+)
 from ..formats.safetensors import values_of
 from ..kernels import Array, Stored, to_device_of
 from ..monitor.run import Record
@@ -103,7 +113,7 @@ def accumulate(trainer: "Trainer", batches: list[Batch], expected: int) -> Sums:
 
 def unscale(trainer: "Trainer", sums: Sums, expected: int) -> Sums:
     "Make the gradients those of the mean loss."
-    count = sums["loss"][1]
+    count = divisor(sums)
     if count and (factor := expected / count / trainer._guard.scale.value) != 1:
         with np.errstate(over="ignore", invalid="ignore"):
             for gradient in gradients_of(trainer.optimizer.parameters()):

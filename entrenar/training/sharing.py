@@ -66,11 +66,11 @@ def _own_batches(rank: "Rank", objective: Objective, loader: Loader, rows: Array
     own = share_of(rows, loader.dataset.lengths(rows), world.rank, world.size, groups)
     smaller = copy.copy(loader)
     smaller.batch_size = -(-loader.batch_size // world.size)
-    vars(objective)["from_all_ranks"] = from_all_ranks
+    vars(objective).update(from_all_ranks=from_all_ranks, own_rank=world.rank)
     try:
         return objective.batches(rank.trainer.model, smaller, own) if len(own) or objective.confers else []
     finally:
-        del vars(objective)["from_all_ranks"]
+        del vars(objective)["from_all_ranks"], vars(objective)["own_rank"]
 
 # %% ../../nbs/17_training/10_sharing.ipynb #50522384
 @dataclass

@@ -14,8 +14,14 @@ from typing import Any
 from ..base.errors import InputError, brief, say
 from ..data.batches import Dataset
 from ..data.loader import Loader
-from ..evaluation.metrics import METRICS
-from ..evaluation.naming import Metric, is_task_metric, metric_name, named_metrics, sort_metrics
+from entrenar.evaluation.naming import (
+    OUR_METRICS,
+    Metric,
+    is_task_metric,
+    metric_name,
+    named_metrics,
+    sort_metrics,
+)
 from ..monitor.run import Record
 from .loop import Callback, Trainer
 
@@ -39,7 +45,9 @@ class Validation(Callback):
 
     def __post_init__(self) -> None:
         functions, scorer = sort_metrics(self.data, self.metrics, max_tokens=self.max_tokens)
-        own = (name if function is METRICS.get(name) else function for name, function in functions.items())
+        own = (
+            name if function is OUR_METRICS.get(name) else function for name, function in functions.items()
+        )
         self.metrics = [*own, *filter(None, [scorer])]
         if self.every is not None and self.every < 1:
             raise InputError(f"every must be at least 1, not {self.every}.")
@@ -57,7 +65,20 @@ class Validation(Callback):
 # %% ../../nbs/17_training/02_validation.ipynb #9809c25b
 _DIRECTIONS = {
     "min": {"loss", "perplexity", "mae", "mse", "rmse", "error"},
-    "max": {"accuracy", "precision", "recall", "f1", "auc", "r2", "margin", "reward"},
+    "max": {
+        "accuracy",
+        "precision",
+        "recall",
+        "f1",
+        "auc",
+        "r2",
+        "margin",
+        "reward",
+        "mrr",
+        "ndcg",
+        "spearman",
+        "pearson",
+    },
 }
 
 

@@ -246,6 +246,8 @@ def _steps(
     q: Array, k: Array, v: Array, offsets: Array, size: int, mask_options: MaskOptions
 ) -> Iterator[_Work]:
     key_offsets = check_attention(q, k, v, offsets, size, mask_options)
+    if mask_options.bias is not None:
+        raise ValueError("Attention with a bias has no GPU kernel.")
     stacks = plan(
         tuple(offsets.tolist()),
         tuple(key_offsets.tolist()),

@@ -120,7 +120,7 @@ class LoaderSettings(Section):
     drop_last: bool = False
     "Leave out an epoch's last batch if it is short."
     token_budget: Count | None = None
-    "Tokens in a micro-batch: by default 512, or 1,024 for an encoder. More takes more memory, and keeps many cores busier."
+    "Tokens in a micro-batch: 512, or 1,024 for a classifier and up to 4,096 for embedding. More takes more memory, and suits many cores."
 
 # %% ../../../nbs/18_manifest/02_inputs.ipynb #5d0927fe
 Format = Literal["jsonl", "json", "csv", "tsv", "xlsx", "parquet", "text"]
@@ -156,9 +156,15 @@ class Data(Section):
     max_length: Annotated[int, Field(ge=2, lt=2**31), Number] | None = None
     "Longer rows are cut, and plain text is cut into windows of this many tokens. By default, 1024 or the model's limit."
     input_column: str | None = None
-    "The field that holds the prompt or the text to classify, or the only input column of a table."
+    "The field that holds the prompt, the text to classify or the anchor, or the only input column of a table."
+    pair_column: str | None = None
+    "The second text of a pair, or an anchor's positive. By default, a pair with [usual names](17_encoders.ipynb#rows) is found."
     output_column: str | None = None
-    "The field that holds the answer, or the class or number to predict."
+    "The field that holds the answer; the class, labels or number to predict; or a pair's score."
+    label_columns: Annotated[Names, Field(min_length=2)] | None = None
+    "For `multi_label`: columns of 0 and 1, one for each label."
+    label_separator: Annotated[str, Field(min_length=1)] | None = None
+    "For `multi_label`: what stands between a row's labels. By default, the comma, semicolon or bar that the column has."
     ignore_columns: Names = []
     "Fields to leave unused, without a warning."
     column_types: dict[str, Annotated[ColumnType, Name]] = {}

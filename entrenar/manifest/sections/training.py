@@ -155,6 +155,10 @@ class Training(Section):
     "Optimizer steps, running on past an epoch's end."
     duration: Duration | None = None
     "Wall-clock time, such as `90s`, `45m` or `2h30m`. The schedule follows the time used."
+    class_weights: (
+        Annotated[Literal["balanced"], Name] | dict[Annotated[str, BeforeValidator(str)], Positive] | None
+    ) = None
+    "For `classification`: a weight for some classes in the training loss, or `balanced`, which gives every class the same say."
     gradient: Gradient = Field(default_factory=Gradient)
     mixed_precision: MixedPrecision | None = None
     distributed: Distributed | None = None
