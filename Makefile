@@ -44,7 +44,7 @@ bench-gpu: .venv/.with-cuda .venv-peers/.with-peers ## Time a LoRA step on this 
 	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/gpu.py $(PEERS)/python
 
 bench headline guides golden: export CUDA_VISIBLE_DEVICES =
-BENCHMARKS = speed.py quant.py merge.py budgets.py distributed.py $(if $(BANKING77),'classify.py $(BANKING77)') $(if $(and $(GSM8K),$(BANKING77)),'distill.py $(GSM8K) $(BANKING77)')
+BENCHMARKS = speed.py quant.py merge.py budgets.py distributed.py $(if $(BANKING77),'classify.py $(BANKING77)') $(if $(GOEMOTIONS),'emotions.py $(GOEMOTIONS)') $(if $(and $(GSM8K),$(BANKING77)),'distill.py $(GSM8K) $(BANKING77)')
 bench: .venv-peers/.with-peers .tools/llama .tools/llama-native ## Time us beside the peers, and fail at the end if a target in settings.ini was missed
 	@for each in $(BENCHMARKS); do GSM8K='$(abspath $(GSM8K))' BANKING77='$(abspath $(BANKING77))' $(PEERS)/python benchmarks/$$each || missed="$$missed $$each"; done; \
 	test -z "$$missed" || { echo "Missed a target, or failed:$$missed"; exit 1; }

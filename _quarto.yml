@@ -59,6 +59,7 @@ website:
           - reference/14_rows.ipynb
           - reference/15_scores.ipynb
           - reference/16_preferences.ipynb
+          - reference/17_encoders.ipynb
           - reference/03_files.ipynb
           - reference/04_models.ipynb
           - reference/13_limits.ipynb

@@ -16,16 +16,13 @@ from statistics import median
 
 import cupy
 import numpy as np
+from gpu_step import LENGTH, ROWS, SHAPE
 from targets import missed
 
 import entrenar as en
 
 HERE = Path(__file__).parent
-SHAPE = {
-    "vocab_size": 49152, "hidden_size": 960, "intermediate_size": 2560, "num_hidden_layers": 32, "num_attention_heads": 15,
-    "num_key_value_heads": 5, "max_position_embeddings": 8192, "rms_norm_eps": 1e-5, "rope_theta": 1e5, "tie_word_embeddings": True,
-}  # fmt: skip
-ROWS, LENGTH, WARM_UP, TIMED = 8, 512, 5, 20
+WARM_UP, TIMED = 5, 20
 
 
 def prepare(folder):

@@ -29,6 +29,7 @@ PARTS = {
     "speed_generation": ["generation", "batched"],
     "speed_aligning": ["dpo", "grpo"],
     "speed_families": ["qwen3_5", "lfm2"],
+    "speed_encoders": ["embedding", "reranking", "multi_label", "embed"],
     "speed_accuracy": ["accuracy", "quality"],
 }
 

@@ -6573,6 +6573,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'entrenar/run/tasks/table.py'),
                                           'entrenar.run.tasks.table.refuse_flags': ( '19_run/table.html#refuse_flags',
                                                                                      'entrenar/run/tasks/table.py'),
+                                          'entrenar.run.tasks.table.start_at_base_rates': ( '19_run/table.html#start_at_base_rates',
+                                                                                            'entrenar/run/tasks/table.py'),
                                           'entrenar.run.tasks.table.table_for': ( '19_run/table.html#table_for',
                                                                                   'entrenar/run/tasks/table.py'),
                                           'entrenar.run.tasks.table.task_name': ( '19_run/table.html#task_name',

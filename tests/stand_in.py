@@ -45,12 +45,17 @@ def _index(index):
     return _unwrap(index, host_allowed=True)
 
 
-def _call(ours, theirs, arguments, options):
+def _check_call(theirs, arguments, options):
     with contextlib.suppress(ValueError):  # not every compiled function tells its signature
         inspect.signature(theirs).bind(*arguments, **options)
+
+
+def _call(ours, theirs, arguments, options):
+    _check_call(theirs, arguments, options)
     with np.errstate(all="ignore"):
         result = _wrap(ours(*_unwrap(arguments), **{name: _unwrap(x) for name, x in options.items()}))
-    if isinstance(result, ndarray) and result._values.flags.owndata:
+    made = isinstance(result, ndarray) and result._values.flags.owndata
+    if isinstance(ours, np.ufunc) or (made and not any(result._values is x for x in _unwrap(arguments))):
         log.launches["CuPy"] += 1
     return result
 
@@ -110,9 +115,11 @@ class ndarray:
         return self._values.copy()
 
     def __getitem__(self, index):
-        return _wrap(self._values[_index(index)])
+        found = self._values[_index(index)]
+        return _call(lambda: found, lambda: None, (), {}) if np.ndim(found) and found.flags.owndata else _wrap(found)
 
     def __setitem__(self, index, value):
+        log.launches["CuPy"] += 1
         self._values[_index(index)] = _unwrap(value)
 
     def __len__(self):
@@ -159,7 +166,7 @@ def empty(shape, dtype):
 
 
 def zeros(shape, dtype):
-    return ndarray(np.zeros(shape, dtype))
+    return _call(np.zeros, real.zeros, (shape, dtype), {})
 
 
 # Kernels

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import entrenar as en
-from encoders import save_encoder
+from encoders import SEARCH, save_encoder
 from entrenar.base.traces import merged, read_traces
 from entrenar.distributed.launching import launch
 from entrenar.formats.safetensors import Safetensors, values_of
@@ -48,6 +48,8 @@ CASES = {
         training.validation={{metrics: [auc, f1], cross_validation: {{folds: 2}}}}""",
     "classifier": f"""{CALM}; model.source=bert; lora=null; optimizer.lr=1e-3;
         data={{source: rows.csv, input_column: text, output_column: kind}}""",
+    "search": f"""{CALM}; model={{source: bert, task: embedding}}; lora=null; optimizer.lr=1e-3;
+        data={{train: search.jsonl, val: search.jsonl, loader: {{token_budget: 12}}}}""",
 }
 ROUNDED = {
     "float16": 2e-2,
@@ -80,6 +82,7 @@ def files(job, monkeypatch):
     ).model.norm.weight.data *= 20  # its gradients overflow until the loss scale has fallen
     en.export.save_model(steep, "steep")
     save_encoder("bert", "bert")
+    write_rows("search.jsonl", SEARCH[:13])
     (gpt2 := ARCHITECTURES["gpt2"](DECODERS["gpt2"])).tokenizer = tiny_tokenizer()
     en.export.save_model(gpt2, "gpt2")
 

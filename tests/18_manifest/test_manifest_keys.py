@@ -10,6 +10,7 @@ import pytest
 
 import entrenar as en
 import support
+from encoders import SEARCH
 from entrenar.manifest import Manifest
 from entrenar.manifest.fields import section_in
 from support import CHATML, chats, disturb, tiny_tokenizer, write_rows
@@ -23,6 +24,7 @@ STAGES = "training={max_steps: 5, curriculum: [{data: [val.jsonl, train.jsonl], 
 FOLDS = f"{TABLE}; training.validation.cross_validation.folds=2"
 JUDGED = "data={train: judged.jsonl, loader: {batch_size: 4}}"
 GRPO = "training.max_steps=2; grpo={rewards: rewards.py:length, num_generations: 2, max_tokens: 4}"
+SEARCHING = "model.task=embedding; training.max_steps=1; data={train: search.jsonl}"
 ALERT = "monitoring.alerts=[{condition: exploding_gradient}]"
 STALL = "optimizer.lr=0; training.epochs=3; monitoring.alerts=[{condition: stall, patience: 8}]"
 
@@ -51,6 +53,10 @@ CASES = {
         quantize.calibration.method=moving_average; quantize.calibration.method=percentile""",
     "training.max_steps=1; quantize.calibration.method=percentile": "quantize.calibration.percentile=95",
     "quantize.qat={}": "quantize.qat.observer=moving_average; quantize.qat.observer=percentile",
+    SEARCHING: "embedding.scale=5; embedding.query_prompt=red; embedding.document_prompt=red; data.pair_column=negative",
+    f"{SEARCHING}; data.train=scored.jsonl": "embedding.loss=mse",
+    f"{TABLE}; data.source=flags.csv": "training.class_weights=balanced; training.class_weights={a b: 3}; data.label_separator=' '",
+    f"{TABLE}; data={{source: flags.csv, label_columns: [x, y]}}": "data.label_columns=[x, z]",
     "data={train: pairs.jsonl}": "data.input_column=q",
     "data={train: pairs.jsonl, input_column: q}": "data.output_column=a",
     "distillation.teacher.source=other": """distillation.enabled=false; distillation.temperature=1; distillation.alpha=0.9;
@@ -137,6 +143,13 @@ def files(job, tiny, monkeypatch):
     ]
     shutil.copy(write_rows("pairs.jsonl", pairs), "pairs.txt")
     write_rows("judged.jsonl", [row | {"completion": row["chosen"]} for row in support.pairs(8)])
+    write_rows("search.jsonl", SEARCH)
+    write_rows(
+        "scored.jsonl",
+        [{"a": row["anchor"], "b": row["positive"], "score": i % 3 / 2} for i, row in enumerate(SEARCH)],
+    )
+    flags = (f"{i % 2},{i % 3 % 2},{i % 5 % 2},{['a b', 'a', 'a', 'b'][i % 4]}\n" for i in range(20))
+    Path("flags.csv").write_text("x,y,z,kind\n" + "".join(flags))
     Path("rewards.py").write_text(
         "def length(completions):\n    return [len(str(each)) for each in completions]"
     )

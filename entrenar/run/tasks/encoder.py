@@ -29,7 +29,7 @@ from ...models import TextModel
 from ..adapting import lora_values, starting_model
 from ..resolving import with_values
 from ..task import length_within
-from .table import TargetTask, leave_unused, refuse_flags, task_name
+from .table import TargetTask, leave_unused, refuse_flags, start_at_base_rates, task_name
 
 # %% ../../../nbs/19_run/08_encoder.ipynb #72999351
 def _named(table: Table, *given: str | None) -> list[str | None]:
@@ -86,11 +86,12 @@ def _suits(model: TextModel, target: Column, exact: bool) -> bool:
     return bool((codes >= 0).all()) and not (exact and len(set(codes)) < len(codes)) and all_flagged
 
 
-def _give_head(model: TextModel, target: Column, m: Manifest) -> None:
+def _give_head(model: TextModel, target: Column, m: Manifest) -> bool:
+    "Returns whether the head is new."
     if start := m.lora and m.lora.init_from:
         model.make_room_for(locate_adapter(result_in(str(start), ("adapter",))))
     if _suits(model, target, bool(m.data.exact_labels)):
-        return
+        return False
     if (model.has_head or model.embeds) and start:
         raise InputError(
             f"lora.init_from: {start} predicts other classes or numbers than these rows have. Remove the key."
@@ -105,6 +106,7 @@ def _give_head(model: TextModel, target: Column, m: Manifest) -> None:
     model.units = (
         model.standard_units(target.mean, target.scale) if m.model.task == "regression" else model.units
     )
+    return True
 
 # %% ../../../nbs/19_run/08_encoder.ipynb #f40a797d
 def _columns_of(m: Manifest, target: Column) -> dict[str, Any]:
@@ -148,10 +150,13 @@ class EncoderTask(TargetTask):
 
     def build(self, rows: Array) -> tuple[Any, Any]:
         model, target = starting_model(self.m), self.fit_target(rows)
-        _give_head(model, target, self.m)
+        new = _give_head(model, target, self.m)
         model.set_columns(_columns_of(self.m, target))
         model.tokenizer = self.tokenizer
-        return model, model.features.dataset(self.tables)
+        dataset = model.features.dataset(self.tables)
+        if new and target.kind == "labels":
+            start_at_base_rates(model, dataset.labels[rows])
+        return model, dataset
 
     def ready(self, model: Any, rows: Array) -> None:
         columns = model.config["entrenar"]  # an adapter to start from brings its own

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['fingerprint_of', 'table_for', 'leave_unused', 'task_name', 'refuse_flags', 'metrics_asked', 'PredictorTask',
-           'class_weights', 'TargetTask', 'TableTask']
+           'start_at_base_rates', 'class_weights', 'TargetTask', 'TableTask']
 
 # %% ../../../nbs/19_run/07_table.ipynb #4b3eab6e
 import hashlib
@@ -21,6 +21,7 @@ from ...data.cells import decimal_mark, two_way_number
 from ...data.features import Column, Features, fit_labels, fit_target, warn_of_spellings, with_targets
 from ...data.fields import warn_of_unused
 from ...data.loader import Loader
+from ...data.matches import first_of
 from ...data.reading import Rows, find_name
 from ...data.tables import Table, column_types, read_table, task_of
 from ...evaluation.classes import best_thresholds, per_class
@@ -67,6 +68,15 @@ def task_name(m: Manifest, table: Table, target: str) -> str:
 # %% ../../../nbs/19_run/07_table.ipynb #56b35525
 def _guess_columns(m: Manifest, table: Table) -> tuple[str, dict[str, Any]]:
     first, *others = m.data.label_columns or [m.data.output_column or ""]
+    first = (
+        first
+        or (
+            first_of(["label", "target", "labels", "tags"], table.columns)
+            if m.model.task == "multi_label"
+            else ""
+        )
+        or ""
+    )
     ignored = {name: "ignore" for name in table.columns if find_name(name, [*m.data.ignore_columns, *others])}
     types = column_types(table, ignored | m.data.column_types, first, m.data.input_column)
     target = next(name for name, kind in types.items() if kind == "target")
@@ -218,6 +228,12 @@ class _Targets(PredictorTask):
         return self._classes(self.tables)
 
 # %% ../../../nbs/19_run/07_table.ipynb #a612d7b8
+def start_at_base_rates(model: Any, flags: Array) -> None:
+    "Give a new head each label's odds. Otherwise the first steps bend the whole model to say no, and it may not recover."
+    if model.head.bias is not None:
+        model.head.bias.data = np.log((flags.sum(0) + 1) / (len(flags) - flags.sum(0) + 1), dtype=np.float32)
+
+
 def class_weights(given: Any, target: Column, labels: Array) -> Array:
     if given == "balanced":
         counts = np.bincount(labels, minlength=target.width)
@@ -315,6 +331,8 @@ class TableTask(TargetTask):
         if new := m.model.architecture:
             features = Features.fit(self.tables, rows, data.column_types, self.fit_target(rows))
             model = TableModel({"layers": new.layers, "features": features})
+            if features.task == "multi_label":
+                start_at_base_rates(model, features.labels(self.tables)[rows])
         else:
             model = starting_model(m)
         return model, model.features.dataset(self.tables)
