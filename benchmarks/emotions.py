@@ -1,6 +1,7 @@
 """Tune all-MiniLM-L6-v2 on GoEmotions, score its test rows once, and write results/emotions.json.
 
-Give the folder that holds train.tsv, dev.tsv and test.tsv of GoEmotions (Demszky et al., 2020, Google). Exits with 1 if the target is missed.
+Give the folder that holds train.tsv, dev.tsv and test.tsv of GoEmotions (Demszky et al., 2020, Google).
+Exits with 1 if the target is missed.
 """
 
 import json

@@ -26,7 +26,10 @@ import stand_in
 
 moved, memory = Counter(), SimpleNamespace(now=0, peak=0)
 # The arrays that a kernel both reads and writes, and for a kernel of many tensors, how often it passes over each.
-BOTH_WAYS, PASSES = {"logits", "weight_", "mean", "square"}, {"updates._adam": 7, "updates._squares": 1, "updates._rounded": 1.5}
+BOTH_WAYS, PASSES = (
+    {"logits", "weight_", "mean", "square"},
+    {"updates._adam": 7, "updates._squares": 1, "updates._rounded": 1.5},
+)
 
 
 def size(x):
@@ -38,7 +41,9 @@ def count_kernel(kernel, blocks, threads, arguments):
     names = kernel.function.__code__.co_varnames
     arrays = {name: x for name, x in zip(names, arguments) if isinstance(x, np.ndarray)}
     if "chunks" in arrays:
-        moved[kernel.name] += 4 * PASSES[kernel.name] * int(arrays["chunks"].reshape(arguments[0], -1)[:, 0].sum())
+        moved[kernel.name] += (
+            4 * PASSES[kernel.name] * int(arrays["chunks"].reshape(arguments[0], -1)[:, 0].sum())
+        )
     else:
         twice = BOTH_WAYS | ({"weight"} if "gradient" in arrays else set())
         moved[kernel.name] += sum(x.nbytes * (1 + (name in twice)) for name, x in arrays.items())
@@ -48,7 +53,31 @@ def count_kernel(kernel, blocks, threads, arguments):
         arrays["out"][:] = 0
 
 
-def count_product(handle, ta, tb, m, n, k, alpha, a, kind, lda, sa, b, _, ldb, sb, beta, c, c_kind, ldc, sc, count, compute, algo):
+def count_product(
+    handle,
+    ta,
+    tb,
+    m,
+    n,
+    k,
+    alpha,
+    a,
+    kind,
+    lda,
+    sa,
+    b,
+    _,
+    ldb,
+    sb,
+    beta,
+    c,
+    c_kind,
+    ldc,
+    sc,
+    count,
+    compute,
+    algo,
+):
     adds = stand_in.ctypes.c_float.from_address(beta).value != 0
     operand, result = (4 if each == stand_in.R_32F else 2 for each in (kind, c_kind))
     moved["cuBLAS"] += count * (operand * (m * k + k * n) + result * m * n * (1 + adds))
@@ -59,7 +88,11 @@ def count_cupy(call):
     def counted(ours, theirs, arguments, options):
         before, result = stand_in.log.launches["CuPy"], call(ours, theirs, arguments, options)
         if stand_in.log.launches["CuPy"] > before:
-            given = [x for each in (*arguments, result) for x in (each if isinstance(each, list | tuple) else [each])]
+            given = [
+                x
+                for each in (*arguments, result)
+                for x in (each if isinstance(each, list | tuple) else [each])
+            ]
             moved["CuPy"] += sum(size(x._values) for x in given if isinstance(x, stand_in.ndarray))
         return result
 
@@ -88,12 +121,17 @@ class Blank(en.models.weights.NewWeights):
     def take(self, name, *shape):
         if len(shape) == 1:
             return super().take(name, *shape)
-        return Parameter(Stored.from_bytes(np.zeros(2 * shape[0] * shape[1], np.uint8), "bfloat16", shape), False)
+        return Parameter(
+            Stored.from_bytes(np.zeros(2 * shape[0] * shape[1], np.uint8), "bfloat16", shape), False
+        )
 
 
 def trainer_for(shape, length):
     model = en.lora.apply(en.models.Llama(shape, Blank()), rank=16, alpha=32).to("cuda")
-    rows = [{"input_ids": row} for row in np.random.default_rng(0).integers(256, size=(ROWS * 12, length)).tolist()]
+    rows = [
+        {"input_ids": row}
+        for row in np.random.default_rng(0).integers(256, size=(ROWS * 12, length)).tolist()
+    ]
     loader = en.data.Loader(en.data.TokenDataset(rows, None), ROWS, token_budget=8192)
     optimizer = en.optim.AdamW([p for p in model.parameters() if p.requires_grad])
     return en.training.Trainer(model, optimizer, loader, mixed_precision="auto")
@@ -117,7 +155,10 @@ def counts():
         memory.peak = memory.now
         trainer.fit(max_steps=2)
     log = stand_in.log
-    found = {"launches": log.launches.total() + len(log.uploads), "bytes": int(moved.total()) + sum(log.uploads)}
+    found = {
+        "launches": log.launches.total() + len(log.uploads),
+        "bytes": int(moved.total()) + sum(log.uploads),
+    }
     found |= {"syncs": len(log.copies), "peak_bytes": memory.peak}
     return found, {name: [count, int(moved[name])] for name, count in log.launches.most_common()}
 
@@ -135,10 +176,14 @@ def main(python):
     ours, kernels = counts()
     found = {"entrenar": ours | {"host_seconds": host_seconds()}}
     for dtype in "float32", "bfloat16":
-        found[f"peft {dtype}"] = json.loads(subprocess.check_output([python, HERE / "gpu_counts_peer.py", dtype]).splitlines()[-1])
+        found[f"peft {dtype}"] = json.loads(
+            subprocess.check_output([python, HERE / "gpu_counts_peer.py", dtype]).splitlines()[-1]
+        )
     own, *peers = found.values()
     results = {f"{name}_share": own[name] / min(peer[name] for peer in peers) for name in own} | own
-    (HERE / "results/gpu_counts.json").write_text(json.dumps({"contenders": found, "kernels": kernels}, indent=1) + "\n")
+    (HERE / "results/gpu_counts.json").write_text(
+        json.dumps({"contenders": found, "kernels": kernels}, indent=1) + "\n"
+    )
     print(json.dumps(found, indent=1))
     sys.exit(missed("gpu_counts", results))
 

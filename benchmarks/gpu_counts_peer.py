@@ -47,8 +47,17 @@ class Counting(TorchDispatchMode):
             result = operation(*arguments, **options or {})
         self.follow(made := tensors(result))
         self.counts["syncs"] += name == "_local_scalar_dense"
-        if not (operation.is_view or name.startswith(("empty", "_unsafe_view", "_local_scalar", "_record_function"))):
-            read = made if name == "embedding" else given[1:] if name in ("copy_", "zeros_like", "ones_like") else given
+        if not (
+            operation.is_view
+            or name.startswith(("empty", "_unsafe_view", "_local_scalar", "_record_function"))
+        ):
+            read = (
+                made
+                if name == "embedding"
+                else given[1:]
+                if name in ("copy_", "zeros_like", "ones_like")
+                else given
+            )
             written = tensors(arguments[0], arguments[2:4]) if name == "_fused_adamw_" else made
             self.counts.update(launches=1, bytes=sum(map(size, [*read, *written])))
         return result
@@ -56,7 +65,9 @@ class Counting(TorchDispatchMode):
 
 def stepper(shape, length, wide):
     base = AutoModelForCausalLM.from_config(LlamaConfig(**shape), dtype=torch.bfloat16)
-    model = get_peft_model(base, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"), autocast_adapter_dtype=wide).train()
+    model = get_peft_model(
+        base, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"), autocast_adapter_dtype=wide
+    ).train()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=2e-4, fused=True)
     ids = torch.randint(256, (ROWS, length))
 

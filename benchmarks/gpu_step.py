@@ -6,4 +6,10 @@ SHAPE = {
 }  # fmt: skip
 ROWS, LENGTH = 8, 512
 # With these, a step makes the same calls and has almost nothing to compute.
-NARROW = {"vocab_size": 256, "hidden_size": 24, "intermediate_size": 32, "num_attention_heads": 3, "num_key_value_heads": 1}
+NARROW = {
+    "vocab_size": 256,
+    "hidden_size": 24,
+    "intermediate_size": 32,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+}

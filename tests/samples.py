@@ -7,13 +7,16 @@ import lzma
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pandas
 import yaml
 
 import entrenar as en
 from chat_rows import CALLING
+from encoders import SEARCH, TAGGED
 from entrenar.data.compressed import zstd
 from entrenar.formats.safetensors import lazy_tensor
+from entrenar.formats.sentence import Dense, DenseSettings, SentenceSettings, write_sentence_files
 from entrenar.formats.weights import read_weights, write_weights
 from entrenar.models.loading import ARCHITECTURES
 from families import DECODERS, ENCODERS
@@ -49,6 +52,13 @@ MANIFESTS = {
         for name, section, settings in [
             ("dpo", "preference", {"loss_type": "robust", "label_smoothing": 0.1}), ("kto", "preference", {"method": "kto", "beta": 0.2}),
             ("grpo", "grpo", {"rewards": ["rouge_l"], "reward_weights": [2.0], "num_generations": 2, "max_tokens": 2}),
+        ]
+    },
+    **{
+        name: {"model": {"source": source, "task": task}, "data": {"train": rows, "val": rows}, **more}
+        for name, source, task, rows, more in [
+            ("search", "sentences", "embedding", "search.jsonl", {"embedding": {"scale": 10.0, "query_prompt": "red "}}),
+            ("rerank", "wordpiece", "reranking", "search.jsonl", {}), ("tags", "wordpiece", "multi_label", "tagged.jsonl", {}),
         ]
     },
     "distil": {
@@ -132,7 +142,30 @@ def _models():
         config.write_text(json.dumps(json.loads(config.read_text()) | changes))
 
 
+def _encoders():
+    for kind in "xlm-roberta", "mpnet", "modernbert":
+        model = ARCHITECTURES[kind](ENCODERS[kind])
+        model.tokenizer = tiny_tokenizer()
+        en.export.save_model(model, kind)
+    shutil.copytree("bert", "wordpiece", ignore=shutil.ignore_patterns("tokenizer*", "*.jinja"))
+    Path("wordpiece/vocab.txt").write_text(
+        "\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "##s", *WORDS])
+    )
+    Path("wordpiece/tokenizer_config.json").write_text(
+        '{"do_lower_case": true, "unk_token": "[UNK]", "strip_accents": null}'
+    )
+    en.export.export_model(en.load_model("wordpiece"), "vectors.gguf", "f16")
+    dense = Dense(
+        DenseSettings(in_features=36, out_features=8, bias=False), {"linear.weight": np.eye(8, 36, dtype="f")}
+    )
+    settings = SentenceSettings(prompts={"query": "red "}, max_seq_length=16)
+    write_sentence_files(Path(shutil.copytree("wordpiece", "sentences")), settings, [dense, None], 36)
+
+
 def _data():
+    for name, rows in ("search", SEARCH[:8]), ("tagged", TAGGED[::5]):
+        write_rows(f"{name}.jsonl", rows)
+        pandas.DataFrame(rows).to_csv(f"{name}.csv", index=False)
     write_rows("chat.jsonl", [*chats(3), chat("red", "cat", "dog", "runs") | {"tools": [{"name": "f"}]}])
     write_rows("mixed.jsonl", [
         {"input_ids": [5, 6, 7], "labels": [-100, 6, 7], "attention_mask": [1, 1, 1]}, {"text": "red cat"},
@@ -201,10 +234,11 @@ def make_samples(command):
     """Fill the working folder."""
     en.manual_seed(0)
     _models()
+    _encoders()
     _data()
     for name, settings in (MANIFESTS | RECIPES).items():
         Path(f"{name}.yaml").write_text(yaml.safe_dump(json.loads(json.dumps(settings))))
-    for name in "table", "classify", "tune":
+    for name in "table", "classify", "tune", "tags":
         command(f"train {name}.yaml --set output.dir={name}")
     Path("budgets.toml").write_text(BUDGETS)
     command(f"{_CHECK} --record-golden")
@@ -226,6 +260,14 @@ def _uses(model, *more):
 
 def _scores(model, data="rows.csv"):
     return [f"eval {model} --data {data}", f"predict {model} --data {data} -o out/rows.csv"]
+
+
+def _embeds(model):
+    return [
+        f"inspect {model}",
+        f"embed {model} --data plain.txt -o out/v.npy",
+        f"eval {model} --data search.jsonl",
+    ]
 
 
 _CHECK, _DRY_RUN = "check tune --budgets budgets.toml", "train table.yaml --set data.source={} --dry-run"
@@ -272,6 +314,22 @@ READERS = {
         (name, [f"{use} llama --data {name} --limit 4 --max-tokens 2"
                 for use in ("eval --metrics rouge_l,tool_call", "predict -o out/a.csv")])
         for name in ("chat.jsonl", "pairs.jsonl", "calls.jsonl", "calls.csv")
+    ],
+    "encoders": [
+        *[(f"{name}/config.json", _embeds(name)) for name in ("xlm-roberta", "mpnet", "modernbert")],
+        ("sentences/modules.json sentences/*_*.json sentences/*_*/*", [*_embeds("sentences"), "export sentences -o out/m"]),
+        ("wordpiece/vocab.txt wordpiece/tokenizer_config.json", [*_embeds("wordpiece"), "export wordpiece -o out/m.gguf"]),
+        ("vectors.gguf", _embeds("vectors.gguf")),
+        ("tags/model/config.json", _scores("tags", "tagged.jsonl")),
+    ],
+    "matches": [
+        *[
+            (name, [f"train {task}.yaml --set data.train={name} --dry-run" for task in ("search", "rerank")]
+             + [f"eval sentences --data {name}"])
+            for name in ("search.jsonl", "search.csv")
+        ],
+        *[(name, [f"train tags.yaml --set data.train={name} --dry-run", *_scores("tags", name)])
+          for name in ("tagged.jsonl", "tagged.csv")],
     ],
     "judged": [("pairs.jsonl", [f"train {name}.yaml --dry-run" for name in ("dpo", "kto", "grpo")])],
     "calls": [(name, [f"inspect {name}", _CALLS.format(name)]) for name in ("calls.jsonl", "calls.csv")],

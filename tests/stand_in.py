@@ -116,7 +116,11 @@ class ndarray:
 
     def __getitem__(self, index):
         found = self._values[_index(index)]
-        return _call(lambda: found, lambda: None, (), {}) if np.ndim(found) and found.flags.owndata else _wrap(found)
+        return (
+            _call(lambda: found, lambda: None, (), {})
+            if np.ndim(found) and found.flags.owndata
+            else _wrap(found)
+        )
 
     def __setitem__(self, index, value):
         log.launches["CuPy"] += 1

@@ -49,6 +49,30 @@ def test_its_checkpoint_resumes_as_an_unbroken_run_went_on(manifest, expected, c
 
 
 @pytest.mark.parametrize(
+    "expected, run",
+    [
+        (path, run)
+        for path in RELEASES
+        for run in json.loads((path / "expected.json").read_text()).get("resumed", ())
+    ],
+    indirect=["expected"],
+)
+def test_its_other_objectives_resume(expected, run, cli):
+    assert "Resuming from" in cli("train", f"{run}.yaml", "--resume", "--set", "training.max_steps=6").err
+    np.testing.assert_allclose(en.Run(run).history.loss, expected["resumed"][run], rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.parametrize("expected", RELEASES[1:], indirect=True)
+def test_its_text_models_give_the_same_answers(expected):
+    for name, vector in expected["vectors"].items():
+        assert_close(en.load_model(name).encode(["a red cat"], prompt_name="query")[0, :8], vector)
+    assert en.load_model("tags").predict("tagged.jsonl")[:9] == expected["answers"]["tags"]
+    assert_close(
+        en.load_model("rerank").predict([{"anchor": "red", "positive": "cat"}]), expected["answers"]["rerank"]
+    )
+
+
+@pytest.mark.parametrize(
     ("file", "command"),
     [
         ("chat/summary.json", "inspect chat"),

@@ -40,6 +40,14 @@ from ..models.weights import SavedWeights
 from ..quant.arrays import format_named
 
 # %% ../../nbs/11_export/11_exporting.ipynb #e6cc99e8
+def _check_contents(conversion: Conversion, reloaded: Any, path: PathLike) -> dict[str, float] | None:
+    "Compare the bytes, and an embedding model's vectors. In GGUF, such a model's tensors may come back under other names."
+    embeds = getattr(reloaded, "embeds", False)
+    if conversion.checksums and not (embeds and is_gguf(path)):
+        check_bytes(conversion, reloaded)
+    return check_vectors(conversion, reloaded) if embeds and reloaded.tokenizer else None
+
+
 def _checked(
     conversion: Conversion, path: PathLike, type: str, data: TokenDataset | None,
     write: Callable[[Path], None], load: Callable[[Path], Any], force: bool, beside: Mapping[Path, str] = {},
@@ -54,12 +62,7 @@ def _checked(
             reloaded = load(partial)
         except InputError as error:
             raise RunError(f"The export broke on loading it again ({error}). Nothing was written.") from None
-        embeds = getattr(reloaded, "embeds", False)
-        if conversion.checksums and not (
-            embeds and is_gguf(path)
-        ):  # whose tensors may come back under other names
-            check_bytes(conversion, reloaded)
-        vectors = check_vectors(conversion, reloaded) if embeds and reloaded.tokenizer else None
+        vectors = _check_contents(conversion, reloaded, path)
         batch = probe(reloaded, data) if isinstance(reloaded, CausalLM) else None
         stages = check_stages(conversion, reloaded, batch) if batch else {}
         scores = check_answers(conversion, reloaded, scorer) if scorer else None

@@ -59,17 +59,22 @@ def answer_limit(m: Manifest) -> int | None:
     return m.training.validation.max_tokens or (m.grpo.max_tokens if m.grpo else None)
 
 # %% ../../nbs/18_manifest/09_metrics.ipynb #54b48903
+def _narrowed(m: Manifest, task: str) -> tuple[str, Collection[str]]:
+    "What decides the metrics, which may be an objective or a loss, and those of the task that it rules out."
+    if m.embedding and (loss := m.embedding.loss):
+        return f"the loss {loss}", OF_SCORES if loss == "in_batch" else OF_QUERIES
+    if m.aligning:
+        return m.preference.method if m.preference else "grpo", {*LOGGED, *PER_TOKEN} - set(m.aligning.logged)
+    return task, LOGGED
+
+
 def metric_faults(m: Manifest, task: str) -> Iterator[tuple[str, str]]:
     "Each key with a metric that does not suit the task, and why."
-    unsuited: Collection[str] = {*LOGGED, *PER_TOKEN} - set(m.aligning.logged) if m.aligning else LOGGED
-    if m.embedding and m.embedding.loss:
-        unsuited = OF_SCORES if m.embedding.loss == "in_batch" else OF_QUERIES
+    decider, unsuited = _narrowed(m, task)
     known, validation = [name for name in TASKS[task].metrics if name not in unsuited], m.training.validation
-    task = f"the loss {m.embedding.loss}" if m.embedding and m.embedding.loss else task
-    task = m.preference.method if m.preference else "grpo" if m.grpo else task
     asked = [("training.validation.metrics", name) for name in validation.metrics or []]
     for key, name in [*asked, *watched_metrics(m).items()]:
         if (ON_ANSWERS[0] if is_function(name) else name) not in known:
-            yield key, f"{name} does not suit {task}. Choose from: {', '.join(known)}."
+            yield key, f"{name} does not suit {decider}. Choose from: {', '.join(known)}."
     if validation.max_tokens and not set(task_metrics(m)) - {"choice"}:
         yield "training.validation.max_tokens", "needs a metric that writes answers, such as exact_match."

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TEMPLATES', 'PROCESSOR_FILES', 'tokenizer_in', 'difference', 'aligned', 'padded', 'stops_of', 'choose_template',
-           'Vocabulary', 'shared_vocabulary', 'realign']
+           'Vocabulary', 'copy_files', 'shared_vocabulary', 'realign']
 
 # %% ../../nbs/12_merge/05_vocabulary.ipynb #74470dce
 import math
@@ -189,8 +189,8 @@ class Vocabulary:
     def write(self, out: Path) -> None:
         stale = [*_VOCABULARIES, "merges.txt", "added_tokens.json"] if self.grown else []
         stale += [TOOL_TEMPLATE] if self.template else []
-        _copy(["generation_config.json", *PROCESSOR_FILES], self.fallback, out)
-        _copy({*TOKENIZER_FILES, TOOL_TEMPLATE, "added_tokens.json"} - set(stale), self.folder, out)
+        copy_files(["generation_config.json", *PROCESSOR_FILES], self.fallback, out)
+        copy_files({*TOKENIZER_FILES, TOOL_TEMPLATE, "added_tokens.json"} - set(stale), self.folder, out)
         if self.grown:
             self.grown.save(str(out / "tokenizer.json"))
         if self.template:
@@ -199,7 +199,7 @@ class Vocabulary:
         _add_stops(out, self.stops | (stops_of([out]) if self.template else set()))
 
 
-def _copy(names: Iterable[str], folder: Path | None, out: Path) -> None:
+def copy_files(names: Iterable[str], folder: Path | None, out: Path) -> None:
     for name in names:
         if folder and (folder / name).exists():
             (out / name).parent.mkdir(exist_ok=True)

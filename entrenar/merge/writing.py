@@ -9,6 +9,7 @@ __all__ = ['SIGNATURE', 'KINDS', 'SHARD_BYTES', 'loss_table', 'tables', 'card', 
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,20 +19,22 @@ import yaml
 
 from ..base import outputs
 from ..base.capacity import need_disk
-from ..base.errors import InputError, aligned, brief, fenced
+from ..base.errors import InputError, aligned, brief, fenced, say
 from ..base.files import PathLike, write_text
 from ..base.waiting import Wait
 from ..formats.folders import ADAPTER, MODEL, files_of, is_our_card
 from ..formats.gguf_file import is_gguf
 from ..formats.hub import hub_id
 from ..formats.safetensors import LazyTensor, byte_count
+from ..formats.sentence import FILES as SENTENCE_FILES
+from ..formats.sentence import has_modules, read_sentence_files
 from ..formats.weights import write_weights
 from ..kernels import BYTES_PER_VALUE, Array, Stored, encode
 from .adapters import write_adapter
 from .parents import Adapter, Parent, layer_of
 from .recipes import Recipe
 from .streams import Stream
-from .vocabulary import PROCESSOR_FILES, Vocabulary
+from .vocabulary import PROCESSOR_FILES, Vocabulary, copy_files
 
 # %% ../../nbs/12_merge/09_writing.ipynb #5a7512d5
 SIGNATURE = "Made by entrenar from `mergekit_config.yml`"
@@ -118,6 +121,18 @@ def _lazy_tensor(wait: Wait, format: str | None, name: str, tensor: Stream) -> L
     format = format or tensor.format
     return LazyTensor(format, tensor.shape, partial(_encoded, name, tensor, format, wait))
 
+# %% ../../nbs/12_merge/09_writing.ipynb #75239273
+def _keep_pooling(vocabulary: Vocabulary, out: Path) -> None:
+    for folder in list(filter(has_modules, filter(None, [vocabulary.folder, vocabulary.fallback])))[:1]:
+        with suppress(InputError):  # what we cannot run is refused when a vector is asked for
+            if any(read_sentence_files(folder)[1]):
+                say(f"Warning: dense layers are not merged. The result has those of {folder}.")
+        copy_files(
+            [str(path.relative_to(folder)) for each in SENTENCE_FILES for path in folder.glob(each)],
+            folder,
+            out,
+        )
+
 # %% ../../nbs/12_merge/09_writing.ipynb #d9123d8c
 SHARD_BYTES = 4_000_000_000
 
@@ -140,5 +155,6 @@ def write(
             # Not `write_json`, since a config may hold Infinity.
             write_text(out / "config.json", json.dumps(result.config, indent=2) + "\n")
         vocabulary.write(out)
+        _keep_pooling(vocabulary, out)
         write_text(out / "mergekit_config.yml", recipe.to_yaml())
         write_text(out / "README.md", readme)

@@ -93,7 +93,8 @@ class TextPredictor(Predictor):
     def head(self) -> Any:
         if not self.has_head:
             raise InputError(
-                f"{self.source} has no classifier yet. Train one: see `entrenar init --template classify`. For vectors, use `entrenar embed`."
+                f"{self.source} has no classifier yet. Train one: see `entrenar init --template classify`. "
+                "For vectors, use `entrenar embed`."
             )
         return self.get_submodule(self.head_path)
 

@@ -21,8 +21,9 @@ from ..data.tokens import TokenDataset
 from ..evaluation.objective import Objective
 from ..kernels import Array
 from ..manifest.metrics import metrics_for
-from ..manifest.rules import new_kind, task_faults
+from ..manifest.rules import new_kind
 from ..manifest.schema import Manifest
+from ..manifest.task_rules import task_faults
 from ..manifest.tasks import home_of
 from ..models import TableModel, TextModel
 from .adapting import choose_what_trains, starting_model

@@ -138,6 +138,26 @@ def test_fused_attention(lengths, size, window, causal):
     assert_same_op(lambda q, k, v: fused.attention(q, k, v, offsets, size, window, causal), plain, arrays)
 
 
+@pytest.mark.parametrize("lengths", [[1, 7], [601, 0, 49]])
+@pytest.mark.parametrize("window", [None, 3, 290])
+def test_fused_attention_both_ways_with_a_bias(lengths, window):
+    offsets = np.cumsum([0, *lengths])
+
+    def plain(q, k, v, bias):
+        parts = []
+        for start, n in [pair for pair in zip(offsets, lengths) if pair[1]]:
+            heads = [x[start : start + n].reshape(n, -1, 8).transpose(0, 1) for x in (q, k, v)]
+            ahead = np.arange(n) - np.arange(n)[:, None]
+            added = bias[:, 2 * start + n + ahead].masked_fill(abs(ahead) >= (window or n), -np.inf)
+            parts.append(F.scaled_dot_product_attention(*heads, added).transpose(0, 1).flatten(1))
+        return en.cat(parts)
+
+    arrays = normal(3, *[(offsets[-1], 24)] * 3, (3, 2 * offsets[-1]))
+    assert_same_op(
+        lambda q, k, v, b: fused.attention(q, k, v, offsets, 8, window, False, bias=b), plain, arrays
+    )
+
+
 @pytest.mark.parametrize("causal", [True, False])
 def test_fused_attention_with_dropout(causal):
     length, keys = 300, np.arange(300, dtype=np.uint64)

@@ -53,6 +53,10 @@ KINDS = {
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_deep_copy_is_equal_and_then_goes_its_own_way(kind, tmp_path, device):
+    if kind == "mpnet" and device != "cpu":
+        with pytest.raises(en.InputError, match="MPNet's relative position bias"):
+            KINDS[kind](tmp_path).to(device)
+        return
     model = KINDS[kind](tmp_path).to(device).eval()
     given = en.ones(2, 2) if kind == "table" else [[5, 6, 7]]
     before = model(given)

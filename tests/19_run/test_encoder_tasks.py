@@ -1,6 +1,7 @@
 """Embedding, reranking, pairs and several labels, on tiny models. tests/peers holds them to other libraries."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -71,7 +72,8 @@ def test_recall_rises_and_every_command_agrees(cli):
         in cli("eval", "run/model.gguf", "--data", "search.jsonl", "--baseline-model", "base").out
     )
     assert (
-        run.summary["final"]["val_mrr"] == pytest.approx(scores["mrr"]) and "val_recall_at_1" in cli("compare", "run").out
+        run.summary["final"]["val_mrr"] == pytest.approx(scores["mrr"])
+        and "val_recall_at_1" in cli("compare", "run").out
     )
 
     texts = [row["anchor"] for row in SEARCH]
@@ -330,7 +332,8 @@ def test_the_second_text_of_a_pair_counts(source, tiny, cli):
 
 
 SPELLINGS = {
-    "python": lambda own: {"labels": str(own)}, "json": lambda own: {"labels": json.dumps(own)}, "commas": lambda own: {"tags": ", ".join(own)},
+    "python": lambda own: {"labels": str(own)}, "json": lambda own: {"labels": json.dumps(own)},
+    "commas": lambda own: {"tags": ", ".join(own)},
     "bars": lambda own: {"label": "|".join(own).upper()}, "columns": lambda own: {name: int(name in own) for name in ("cat", "dog", "red")},
     "flags": lambda own: {"labels": [int(name in own) for name in ("cat", "dog", "red")]},
 }  # fmt: skip
@@ -350,7 +353,7 @@ def test_several_labels_read_alike_however_they_are_written(cli):
 
 
 def test_two_separators_are_a_question():
-    with pytest.raises(en.InputError, match="',' or by ';'. Set data.label_separator"):
+    with pytest.raises(en.InputError, match=r"',' or by ';'. Set data.label_separator"):
         labels_in(rows := table({"tags": "a, b;c"}), "tags")
     assert labels_in(rows, "tags", ";") == [["a, b", "c"]]
 
@@ -424,3 +427,11 @@ def test_flags_that_do_not_suit_a_model_are_refused(tiny, cli):
         "data.output_column=positive",
         "training.class_weights={eel: 2}",
     )
+
+
+def test_a_merge_keeps_the_pooling_and_the_prompts(cli):
+    give_modules(pooling_mode=["cls"], prompts={"query": "red "})
+    shutil.copytree("base", "twin")
+    for _ in range(2):
+        assert "dense layers are not merged" in cli("merge", "base", "twin", "-o", "merged", "--force").err
+    assert_close(*(en.load_model(name).encode(["a cat"], "query") for name in ("merged", "base")))

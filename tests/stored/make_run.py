@@ -13,7 +13,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import entrenar as en
-from support import chats, tiny_model, write_rows
+from encoders import SEARCH, TAGGED, save_encoder
+from support import WORDS, chats, tiny_model, write_rows
 
 CHAT = """model: {source: base}
 data: {train: train.jsonl, val: val.jsonl, loader: {batch_size: 2}}
@@ -30,6 +31,41 @@ training: {max_steps: 3}
 output: {dir: table}
 """
 IDS = [[5, 40, 299, 7, 120]]
+# Runs that must resume: each one's source, its rows and what is special to it.
+RUNS = {
+    "dpo": ("base", "pairs", "preference: {}"),
+    "kto": ("base", "pairs", "preference: {method: kto}"),
+    "grpo": ("base", "pairs", "grpo: {rewards: [rouge_l], num_generations: 2, max_tokens: 3}"),
+    "search": ("bert", "search", "embedding: {query_prompt: 'red '}"),
+    "rerank": ("bert", "search", ""),
+    "tags": ("bert", "tagged", ""),
+}
+TASKS = {"search": "embedding", "rerank": "reranking", "tags": "multi_label"}
+
+
+def other_objectives():
+    """Make those runs, and give the losses with which each would have gone on."""
+    save_encoder("bert", "bert")
+    pairs = [
+        {"prompt": a, "chosen": b, "rejected": c}
+        for a, b, c in zip(WORDS, WORDS[1:], WORDS[2:], strict=False)
+    ]
+    for name, rows in {"pairs": pairs, "search": SEARCH, "tagged": TAGGED}.items():
+        write_rows(f"{name}.jsonl", rows)
+        write_rows(f"{name}_val.jsonl", rows[::2])
+    losses = {}
+    for name, (source, rows, special) in RUNS.items():
+        Path(f"{name}.yaml").write_text(
+            f"model: {{source: {source}, task: {TASKS.get(name, 'causal_lm')}}}\n"
+            f"data: {{train: {rows}.jsonl, val: {rows}_val.jsonl, loader: {{batch_size: 4}}}}\n"
+            "lora: {rank: 1, layers: [0]}\noptimizer: {lr: 0.01, eps: 0.0001}\nscheduler: {name: exponential, gamma: 0.9}\n"
+            f"training: {{max_steps: 3, checkpoint: {{save_every: 3}}}}\noutput: {{dir: {name}}}\n{special}\n"
+        )
+        (en.train(f"{name}.yaml").path / "report.html").unlink()
+        unbroken = en.train(f"{name}.yaml", ["training.max_steps=6", "output.dir=unbroken"], force=True)
+        losses[name] = [step["loss"] for step in unbroken.steps]
+    en.export.export_model(en.load_model("search"), "search.gguf", "f16")
+    return losses
 
 
 def main(folder):
@@ -52,6 +88,17 @@ def main(folder):
                 for name in ("chat/adapter", "chat/quantized")
             },
             "predictions": en.load_model("table").predict("table.csv")[:5],
+        }
+        expected["resumed"] = other_objectives()
+        expected["vectors"] = {
+            name: en.load_model(name).encode(["a red cat"], prompt_name="query")[0, :8].tolist()
+            for name in ("search/model", "search/adapter", "search.gguf")
+        }
+        expected["answers"] = {
+            name: en.load_model(name).predict(
+                TAGGED[:9] if name == "tags" else [{"anchor": "red", "positive": "cat"}]
+            )
+            for name in ("tags", "rerank")
         }
         Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
         shutil.rmtree("unbroken")
