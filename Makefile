@@ -6,7 +6,7 @@ PEERS := .venv-peers/bin
 CONDA := $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: help demo test mutants fuzz test-peers test-hosts test-arm test-gpu bench headline bench-gpu golden lab text sync notebooks guides lint gates check-export site readme
+.PHONY: help demo test mutants fuzz test-peers test-hosts test-arm test-gpu bench headline bench-gpu count-gpu golden lab text sync notebooks guides lint gates check-export site readme
 help:
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile | expand -t 14
 
@@ -42,6 +42,9 @@ test-gpu: .venv/.with-dev .venv/.with-cuda ## Run the CUDA tests on this machine
 
 bench-gpu: .venv/.with-cuda .venv-peers/.with-peers ## Time a LoRA step on this machine's GPU beside PyTorch + PEFT, against settings.ini
 	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/gpu.py $(PEERS)/python
+
+count-gpu: .venv/.with-dev .venv-peers/.with-peers ## Count that step's launches, bytes and waits beside PyTorch's, with no GPU
+	$(BIN)/python benchmarks/gpu_counts.py $(PEERS)/python
 
 bench headline guides golden: export CUDA_VISIBLE_DEVICES =
 BENCHMARKS = speed.py quant.py merge.py budgets.py distributed.py $(if $(BANKING77),'classify.py $(BANKING77)') $(if $(GOEMOTIONS),'emotions.py $(GOEMOTIONS)') $(if $(and $(GSM8K),$(BANKING77)),'distill.py $(GSM8K) $(BANKING77)')

@@ -25,11 +25,8 @@ import gpus
 import stand_in
 
 moved, memory = Counter(), SimpleNamespace(now=0, peak=0)
-# The arrays that a kernel both reads and writes, and for a kernel of many tensors, how often it passes over each.
-BOTH_WAYS, PASSES = (
-    {"logits", "weight_", "mean", "square"},
-    {"updates._adam": 7, "updates._squares": 1, "updates._rounded": 1.5},
-)
+# For a kernel of many tensors, the bytes that it moves for each element.
+PER_ELEMENT = {"updates._adam": 28, "chunks._squares": 4, "chunks._round": 6}
 
 
 def size(x):
@@ -38,46 +35,16 @@ def size(x):
 
 
 def count_kernel(kernel, blocks, threads, arguments):
-    names = kernel.function.__code__.co_varnames
-    arrays = {name: x for name, x in zip(names, arguments) if isinstance(x, np.ndarray)}
-    if "chunks" in arrays:
-        moved[kernel.name] += (
-            4 * PASSES[kernel.name] * int(arrays["chunks"].reshape(arguments[0], -1)[:, 0].sum())
-        )
-    else:
-        twice = BOTH_WAYS | ({"weight"} if "gradient" in arrays else set())
-        moved[kernel.name] += sum(x.nbytes * (1 + (name in twice)) for name, x in arrays.items())
-    if kernel.name == "updates._squares":
-        arrays["out"][:] = 1  # a gradient's length that needs clipping
-    elif kernel.name == "rowwise._softmax":
-        arrays["out"][:] = 0
+    """Each array counts once, as it does for the peer, but for the logits, which are overwritten."""
+    arrays = [x for x in arguments if isinstance(x, np.ndarray)]
+    if kernel.name in PER_ELEMENT:
+        moved[kernel.name] += PER_ELEMENT[kernel.name] * int(arrays[0].reshape(arguments[0], -1)[:, 0].sum())
+    moved[kernel.name] += sum(x.nbytes for x in arrays) + arrays[0].nbytes * (
+        kernel.name == "rowwise._softmax"
+    )
 
 
-def count_product(
-    handle,
-    ta,
-    tb,
-    m,
-    n,
-    k,
-    alpha,
-    a,
-    kind,
-    lda,
-    sa,
-    b,
-    _,
-    ldb,
-    sb,
-    beta,
-    c,
-    c_kind,
-    ldc,
-    sc,
-    count,
-    compute,
-    algo,
-):
+def count_product(_, ta, tb, m, n, k, alpha, a, kind, lda, sa, b, b_kind, ldb, sb, beta, c, c_kind, ldc, sc, count, *how):  # fmt: skip
     adds = stand_in.ctypes.c_float.from_address(beta).value != 0
     operand, result = (4 if each == stand_in.R_32F else 2 for each in (kind, c_kind))
     moved["cuBLAS"] += count * (operand * (m * k + k * n) + result * m * n * (1 + adds))
@@ -163,12 +130,36 @@ def counts():
     return found, {name: [count, int(moved[name])] for name, count in log.launches.most_common()}
 
 
+class Lean(stand_in.ndarray):
+    """An array that answers at once, as CuPy's does, and checks nothing."""
+
+    def __init__(self, values):
+        self._values, self.shape, self.dtype = values, values.shape, values.dtype
+        self.size, self.ndim = values.size, values.ndim
+
+    flags = SimpleNamespace(c_contiguous=True, f_contiguous=False, owndata=True)
+    data, base = SimpleNamespace(ptr=0), None
+
+    def __getitem__(self, index):
+        return Lean(self._values[stand_in._index(index)])
+
+    def reshape(self, *shape):
+        return Lean(self._values.reshape(*shape))
+
+
 def host_seconds():
-    """The least time of a step at full depth and almost no width."""
+    """The least time of a step at full depth and almost no width. It is ours alone, without CuPy's and the driver's."""
     with gpus.opened(False, lambda *_: None) as patch:
-        idle(patch, lambda *_: None)
-        patch.setattr(stand_in.Module, "get_function", lambda self, name: lambda *_: None)
+        patch.setattr(stand_in.cuda.cublas, "gemmEx", lambda *_: None)
         patch.setattr(stand_in, "_check_call", lambda *_: None)
+        patch.setattr(stand_in.Module, "get_function", lambda self, name: lambda *_: None)
+        patch.setattr(stand_in, "empty", lambda shape, dtype: Lean(np.zeros(shape, dtype)))
+        patch.setattr(
+            stand_in, "_wrap", lambda x: Lean(np.asarray(x)) if isinstance(x, np.ndarray | np.generic) else x
+        )
+        patch.setattr(
+            stand_in, "asarray", lambda x, dtype=None: x if isinstance(x, Lean) else Lean(np.array(x, dtype))
+        )
         return min(record["seconds"] for record in trainer_for(SHAPE | NARROW, 8).fit(max_steps=12))
 
 

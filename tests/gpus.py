@@ -6,6 +6,7 @@ for the CPU as a single thread, which also gives it numba's integer and float ty
 
 import contextlib
 import functools
+import itertools
 import sys
 import types
 
@@ -31,8 +32,17 @@ class Pointer:
         self.values[at] = value
 
 
+def grouped(kernel, flat):
+    """A launch's arguments, with each named tuple put together again."""
+    flat = iter(flat)
+    return [
+        hint(*itertools.islice(flat, len(hint._fields))) if hasattr(hint, "_fields") else next(flat)
+        for hint in kernel.hints
+    ]
+
+
 def in_simulator(kernel, blocks, threads, arguments, most=(2, 4)):
-    given = [Pointer(x) if isinstance(x, np.ndarray) else x for x in arguments]
+    given = grouped(kernel, [Pointer(x) if isinstance(x, np.ndarray) else x for x in arguments])
     interval = sys.getswitchinterval()
     sys.setswitchinterval(2e-5)  # the simulator polls its threads at each barrier
     try:
@@ -41,7 +51,21 @@ def in_simulator(kernel, blocks, threads, arguments, most=(2, 4)):
         sys.setswitchinterval(interval)
 
 
+@numba.extending.intrinsic
+def _as_pointer(_, address):
+    kind = numba.types.voidptr
+    return kind(address), lambda context, builder, _, given: builder.inttoptr(
+        given[0], context.get_value_type(kind)
+    )
+
+
 ALONE = {
+    "my_turns": lambda count: range(count),
+    "leads_warp": lambda: True,
+    "barrier": lambda: None,
+    "tile_memory": lambda: (np.full(12288, 0x7FFF, np.uint16), np.full(6144, np.nan, np.float32)),
+    "floats_at": lambda address, count: numba.carray(_as_pointer(address), count, np.float32),
+    "shorts_at": lambda address, count: numba.carray(_as_pointer(address), count, np.uint16),
     "my_rows": lambda height: range(height),
     "my_items": lambda count: range(count),
     "my_columns": lambda start, stop: range(start, stop),
@@ -70,15 +94,15 @@ def for_the_cpu(function):
 
 def as_one_thread(kernel, blocks, threads, arguments):
     given = [
-        np.empty(0, hint.__metadata__[0]) if x is None else x for hint, x in zip(kernel.hints, arguments)
+        np.empty(0, hint.__metadata__[0]) if x is None else x for hint, x in zip(kernel.fields, arguments)
     ]
-    for_the_cpu(kernel.function)(*given)
+    for_the_cpu(kernel.function)(*grouped(kernel, given))
 
 
 @contextlib.contextmanager
 def offered(real, execute=as_one_thread):
     """In this block there is a GPU, which has not been opened."""
-    from entrenar.kernels.cuda import arrays, compiler, packed_attention, products
+    from entrenar.kernels.cuda import arrays, compiler, flash, packed_attention, products
 
     with pytest.MonkeyPatch.context() as patch:
         for name, value in vars(devices._Gpu()).items():
@@ -94,7 +118,7 @@ def offered(real, execute=as_one_thread):
         try:
             yield patch
         finally:
-            for cached in opening._automatic, packed_attention.plan, products.tables:
+            for cached in opening._automatic, flash.table_of, packed_attention.plan, products.tables:
                 cached.cache_clear()
             for kernel in compiler.KERNELS.values():
                 vars(kernel).pop("_launch", None)

@@ -216,12 +216,19 @@ def _operand(bits, kind, compute):
     return (bits.view(np.uint32) + 0x1000 & 0xFFFFE000).view(np.float32) if compute == COMPUTE_TF32 else bits
 
 
+def _result(x, kind):
+    if kind != R_16BF:
+        return x if kind == R_32F else x.astype(np.float16).view(np.uint16)
+    bits = x.view(np.uint32)
+    return np.where(np.isnan(x), 0x7FFF, bits + 0x7FFF + (bits >> 16 & 1) >> 16)
+
+
 def gemmStridedBatchedEx(
     handle, transa, transb, m, n, k, alpha, A, Atype, lda, strideA, B, Btype, ldb, strideB,
     beta, C, Ctype, ldc, strideC, batchCount, computeType, algo,
 ):  # fmt: skip
     assert all(type(x) is int for x in locals().values()) and (handle, algo) == (1, -1)
-    assert Atype == Btype and Ctype == R_32F and min(m, n, k, batchCount) > 0
+    assert Atype == Btype and Ctype in (R_32F, Atype) and min(m, n, k, batchCount) > 0
     assert computeType == COMPUTE_32F or (computeType, Atype) == (COMPUTE_TF32, R_32F)
     a = _matrices(A, Atype, lda, strideA, batchCount, *((k, m) if transa else (m, k)))
     b = _matrices(B, Btype, ldb, strideB, batchCount, *((n, k) if transb else (k, n)))
@@ -229,7 +236,7 @@ def gemmStridedBatchedEx(
     a, b = (_operand(x.mT if turn else x, Atype, computeType) for x, turn in ((a, transa), (b, transb)))
     alpha, beta = (ctypes.c_float.from_address(address).value for address in (alpha, beta))
     with np.errstate(all="ignore"):
-        c[...] = alpha * (a @ b) + (beta * c if beta else 0)
+        c[...] = _result(alpha * (a @ b) + (beta * _operand(c, Ctype, COMPUTE_32F) if beta else 0), Ctype)
     log.launches[f"cuBLAS {Atype} {computeType}"] += 1
 
 

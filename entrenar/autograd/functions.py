@@ -168,7 +168,7 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
     def drop(array: Array) -> Array:
         return kernels.dropout(array, keys, p)
 
-    return record(drop(input.data), (input,), lambda g: (drop(g),), recompute=lambda: drop(saved()))
+    return record(drop(input.held), (input,), lambda g: (drop(g),), recompute=lambda: drop(saved()))
 
 # %% ../../nbs/02_gradients/06_functions.ipynb #5cdd9c90
 def scaled_dot_product_attention(

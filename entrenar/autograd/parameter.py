@@ -42,6 +42,8 @@ class Parameter(Tensor):
     def data(self, value: Array) -> None:
         Tensor.data.__set__(self, to_device_of(array_of(value), self.storage))  # type: ignore[attr-defined]
 
+    held = property(lambda self: self.data)
+
     def _make_writable(self) -> bool:
         if isinstance(self.storage, Stored):
             self.storage = self.storage.decoded()

@@ -20,7 +20,7 @@ from . import rules
 from .rules import Dims, axes_of, product
 from .tape import Node, Recorded, Rule, SavedTensor, array_of, is_grad_enabled
 from ..base.spans import active, lap_forward
-from ..kernels import Array, add, as_array, device_of, to_device_of
+from ..kernels import Array, Stored, add, as_array, device_of, to_device_of
 from ..kernels.replay import record_result
 
 # %% ../../nbs/02_gradients/02_tensor.ipynb #8a49d020
@@ -39,6 +39,8 @@ def record(
     nodes = [None if x is None else x._node for x in inputs]
     if any(nodes) and is_grad_enabled():
         out._node, out._saved = Node(array.shape, array.dtype, nodes, rule), recompute
+        if isinstance(array, Stored):
+            out._node.takes_halves, out._saved = True, None
         if saved := inputs if saved is None else saved:
             out._node.saved = [(version := x._version(), version[0]) for x in saved if x is not None]
     if (tracer := active()) and tracer.timing:
@@ -87,7 +89,10 @@ def _pair(a: Any, b: Any) -> tuple["Tensor", "Tensor"]:
 
 # %% ../../nbs/02_gradients/02_tensor.ipynb #645a7758
 def _add(a: "Tensor", b: "Tensor") -> "Tensor":
-    return record(add(a.data, b.data), (a, b), lambda g: (g, g), saved=())
+    out = record(add(a.held, b.held), (a, b), lambda g: (g, g), saved=())
+    if out._node and out.dtype == np.float32:
+        out._node.takes_halves = True
+    return out
 
 
 def _subtract(a: "Tensor", b: "Tensor") -> "Tensor":

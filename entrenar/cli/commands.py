@@ -292,7 +292,7 @@ def inspect(
 # %% ../../nbs/20_cli/10_commands.ipynb #d4ab43c6
 def _message(error: Exception) -> str:
     if isinstance(error, MemoryError):
-        return f"Out of memory ({error}). Lower data.max_length, or use a smaller model."
+        return f"Out of memory ({error}). Lower data.max_length or data.loader.token_budget, or use a smaller model."
     if isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG:
         return f"The path {brief(error.filename)} is too long. Check it."
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

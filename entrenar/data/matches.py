@@ -59,8 +59,10 @@ class MatchColumns(NamedTuple):
 
 
 def _holds_scores(table: Table, name: str) -> bool:
-    cells = table.present[name]
-    return guess_type(cells[:20]) == "numeric" or all(as_flag(cell) is not None for cell in cells[:20])
+    "One score is enough, so that a spoilt cell is an error and does not turn every pair into a match."
+    return any(
+        guess_type([cell]) == "numeric" or as_flag(cell) is not None for cell in table.present[name][:20]
+    )
 
 
 def match_columns(

@@ -81,17 +81,22 @@ Sums = dict[str, tuple[float, int]]
 _TAKEN = {"step", "epoch", "loss", "lr", "grad_norm", "tokens", "target_tokens", "seconds", "loss_scale", "skipped", "alert"}  # fmt: skip
 
 
-def sums_of(total: Any, count: int, logged: Mapping[str, Any] | None = None) -> Sums:
-    "What `compute_loss` returned, as plain numbers."
-    sums = {"loss": (total.item() if isinstance(total, Tensor) else float(total), int(count))}
+def _total(x: Any, waiting: bool) -> Any:
+    if isinstance(x, Tensor) and x.device != "cpu" and not waiting:
+        return x.data.sum(dtype=np.float64)
+    return float(np.asarray(x.numpy() if isinstance(x, Tensor) else x, np.float64).sum())
+
+
+def sums_of(total: Any, count: int, logged: Mapping[str, Any] | None = None, *, waiting: bool = True) -> Sums:
+    "What `compute_loss` returned, as plain numbers. Unless `waiting`, those that are on a GPU stay there."
+    sums = {"loss": (_total(total, waiting), int(count))}
     for name, given in (logged or {}).items():
         if name in _TAKEN or name.startswith("val_"):
             raise InputError(
                 f"An objective cannot log {brief(name)}, which the trainer does. Choose another name."
             )
-        values = np.asarray(given.numpy() if isinstance(given, Tensor) else given, np.float64)
-        weight = values.size if values.ndim else int(count)
-        sums[name] = float(values.sum() if values.ndim else values * weight), weight
+        whole, shape = _total(given, waiting or name == "loss_weight"), np.shape(given)
+        sums[name] = (whole, math.prod(shape)) if shape else (whole * int(count), int(count))
     return sums
 
 
@@ -140,7 +145,7 @@ def _as_score(loss: Loss, labels: Array) -> fused.Score:
         total = loss(given, labels[chunk])
         if total.requires_grad:
             total.backward()
-        value = total.item()
+        value = total.data.sum(dtype=np.float64)  # which stays on any GPU
         logits[...] = 0 if given.grad is None else given.grad.data
         return value
 

@@ -42,7 +42,7 @@ def to_device_of(x: Any, other: Any) -> Any:
 def as_array(x: Any, dtype: Any = None) -> Any:
     "`np.asarray`, but what is on a GPU stays there."
     if isinstance(x, gpu.types):
-        return x if dtype is None else cast(Any, x).astype(dtype, copy=False)
+        return x if dtype is None or cast(Any, x).dtype == dtype else cast(Any, x).astype(dtype)
     return np.asarray(x, dtype)
 
 # %% ../../nbs/01_kernels/04_devices.ipynb #1bc0fed3

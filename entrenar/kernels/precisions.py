@@ -25,6 +25,7 @@ class Arithmetic:
     forward: str = "float32"  # the operands of a layer's or a head's product
     backward: str = "float32"  # and of the products for its gradients
     other_products: str = "float32"  # on a GPU, those of any product that names none
+    results: str = "float32"  # on a GPU, a norm's result, and so all else within a layer
 
 
 @dataclass(frozen=True)
@@ -37,19 +38,19 @@ class Precision:
 # %% ../../nbs/01_kernels/32_precision.ipynb #80278a9e
 def _sixteen_bits(format: str) -> Precision:
     saved = dict.fromkeys(["activations", "attention", "gradients"], format)
-    return Precision(
-        Arithmetic(**saved), Arithmetic(**saved, forward=format, backward=format, other_products=format)
-    )
+    products = dict.fromkeys(["forward", "backward", "other_products", "results"], format)
+    return Precision(Arithmetic(**saved), Arithmetic(**saved, **products))
 
 
+_FAST_ON_A_GPU = Arithmetic(attention="bfloat16", forward="bfloat16", backward="bfloat16", results="bfloat16")
 PRECISIONS = {
     "auto": Precision(
         cpu=Arithmetic(activations="bfloat16", attention="float16", forward="int16", backward="int16"),
-        cuda=Arithmetic(forward="bfloat16", backward="bfloat16"),
+        cuda=_FAST_ON_A_GPU,
     ),
     "int8": Precision(
         cpu=Arithmetic(activations="bfloat16", attention="float16", forward="int8", backward="int8"),
-        cuda=Arithmetic(forward="bfloat16", backward="bfloat16"),
+        cuda=_FAST_ON_A_GPU,
     ),
     "float32": Precision(),
     "bfloat16": _sixteen_bits("bfloat16"),

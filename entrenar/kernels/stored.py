@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['NUMBER_FORMATS', 'BYTES_PER_VALUE', 'NumberFormat', 'number_format_of', 'decode', 'as_matrix', 'layout', 'Stored',
-           'bytes_of', 'encode']
+           'decoded', 'bytes_of', 'encode']
 
 # %% ../../nbs/01_kernels/05_stored.ipynb #72c3327b
 import functools
@@ -220,6 +220,11 @@ class Stored:
             )
 
 # %% ../../nbs/01_kernels/05_stored.ipynb #90209abe
+def decoded(x: Any) -> Any:
+    "`x` itself, unless it is stored."
+    return x.decoded() if isinstance(x, Stored) else x
+
+
 def bytes_of(x: Array | Stored) -> tuple[Array, Array]:
     "The `data` and `code` of `Stored.of(x)`."
     if type(x) is np.ndarray and x.ndim == 2:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..autograd import Tensor, fused
-from ..kernels import Array, to_device_of
+from ..kernels import Array
 from ..kernels.packed_attention import ALL
 from ..kernels.replay import record_result
 from .blocks import Mixer
@@ -54,6 +54,8 @@ def rope_angles(rope: Rope, head_size: int, limit: int, layout: Layout, x: Tenso
     "The cosines and sines for `fused.rope`, on the device of `x`."
     known, key, positions = _angles.setdefault(layout, {}), (rope, head_size, limit), layout.positions
     if (angles := known.get(key)) is None:
-        found = record_result(lambda: np.stack(rope.angles(positions, head_size, limit)))
-        angles = known[key] = tuple(to_device_of(found, x.data))
+        near = x.storage if x.device != "cpu" else None
+        angles = known[key] = tuple(
+            record_result(lambda: np.stack(rope.angles(positions, head_size, limit, near)))
+        )
     return angles

@@ -13,7 +13,7 @@ import numpy as np
 import pydantic
 from pydantic import PositiveFloat, PositiveInt
 
-from ..kernels import Array
+from ..kernels import Array, to_device_of
 
 # %% ../../nbs/09_models/00_rope.ipynb #7131b83a
 class Rope(pydantic.BaseModel, extra="forbid", frozen=True):
@@ -76,10 +76,10 @@ class Rope(pydantic.BaseModel, extra="forbid", frozen=True):
         usual = 1 + 0.1 * math.log(max(1, self.factor))
         return (self.attention_factor or usual) if self.rope_type == "yarn" else 1.0
 
-    def angles(self, positions: Array, head_size: int, limit: int) -> tuple[Array, Array]:
-        "The cosines and sines [T, D / 2] for tokens at these positions."
+    def angles(self, positions: Array, head_size: int, limit: int, near: Any = None) -> tuple[Array, Array]:
+        "The cosines and sines [T, D / 2] for tokens at these positions, on the device of the array `near`."
         frequencies = self.frequencies(head_size, limit, positions.max(initial=0) + 1)
-        turned = positions.astype(np.float32)[:, None] * frequencies
+        turned = to_device_of(positions.astype(np.float32)[:, None], near) * to_device_of(frequencies, near)
         return self.gain * np.cos(turned), self.gain * np.sin(turned)
 
 # %% ../../nbs/09_models/00_rope.ipynb #ba94f13d

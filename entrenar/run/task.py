@@ -26,6 +26,7 @@ from ..manifest.schema import Manifest
 from ..manifest.task_rules import task_faults
 from ..manifest.tasks import home_of
 from ..models import TableModel, TextModel
+from ..models.network import needs_cpu
 from .adapting import choose_what_trains, starting_model
 
 # %% ../../nbs/19_run/02_task.ipynb #eef1bb12
@@ -165,6 +166,8 @@ def open_task(m: Manifest, started: datetime.datetime, objective: Objective | No
     for name in filter(vars(m).get, ["distillation", "preference", "grpo"] if objective else []):
         raise InputError(f"{name}: is an objective itself, so it cannot go with another. Keep one.")
     base = starting_model(m) if m.model.source else None
+    if base is not None and needs_cpu(base):
+        base.to(m.model.device)  # which refuses a GPU, before any row is read
     kind = new_kind(m) or _kind_of(base)
     if m.model.task:
         refuse_misfits(m, kind)

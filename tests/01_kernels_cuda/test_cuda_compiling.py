@@ -20,11 +20,14 @@ def test_it_compiles_with_no_float64_and_takes_what_the_launcher_passes(name):
         assert ".target sm_{}{}".format(*capability) in ptx and ".f64" not in ptx
         (parameters,) = re.findall(r"\.entry\s+[\w$]+\((.*?)\)", ptx, re.S)
         assert re.findall(r"\.param \.[ubf](\d+)", parameters) == [
-            PARAMETERS.get(h, "64") for h in kernel.hints
+            PARAMETERS.get(h, "64") for h in kernel.fields
         ]
         assert (
             ".extern" not in ptx and ".local" not in ptx and "call" not in re.findall(r"^\s*(\w+)", ptx, re.M)
         )
+        if name.startswith("flash"):
+            sizes = re.findall(r"\.shared \.align 32 \.b8 \S+\[(\d+)\]", ptx)
+            assert len(sizes) == 2 and sum(map(int, sizes)) <= 48 << 10 and "wmma.mma" in ptx
         assert compiler.assemble(ptx, capability).startswith(b"\x7fELF")
 
 

@@ -205,7 +205,7 @@ def test_attention_with_more_keys_than_queries(gpu, offsets, window):
 
 def test_a_long_batch_holds_few_scores_at_once(gpu):
     offsets = 0, 8192, 8200, 12288, *range(12800, 32769, 512)
-    stacks = packed_attention.plan(offsets, offsets, 15, ALL, 0)
+    stacks = packed_attention.plan((offsets, offsets), 15, ALL, 0)
     sizes = [len(stack.table) * 15 * stack.queries * stack.keys for stack in stacks]
     assert max(sizes) <= packed_attention.SCORES_AT_ONCE and len(stacks) < 25
 

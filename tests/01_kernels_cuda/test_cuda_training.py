@@ -11,11 +11,11 @@ import pytest
 import entrenar as en
 import gpus
 import stand_in
-from encoders import save_encoder
+from encoders import SEARCH, TAGGED, save_encoder
 from entrenar import InputError, Tensor, kernels, nn, optim
 from entrenar.data import ArrayDataset, Loader, TokenDataset
 from entrenar.kernels import devices, opening
-from entrenar.kernels.cuda import arrays, compiler, products, rowwise
+from entrenar.kernels.cuda import arrays, compiler, flash, products, rowwise
 from entrenar.models.loading import ARCHITECTURES
 from entrenar.run.job import open_job
 from entrenar.run.resolving import resolve
@@ -78,8 +78,81 @@ def test_a_step_copies_only_its_logged_numbers_to_the_host(kind, tiny):
         trainer.fit(max_steps=1)
         stand_in.log.copies.clear(), stand_in.log.uploads.clear()
         trainer.fit(max_steps=2)
-    assert stand_in.log.copies == [4, 4, 8]  # the losses of two micro-batches, and the gradient's length
-    assert max(stand_in.log.uploads) == 2 * 8 * 5 * 4  # the angles of 8 tokens, and no weight
+    assert stand_in.log.copies == ([8, 8] if kind == "lamb" else [16])  # the loss and the gradient's length
+    assert max(stand_in.log.uploads) <= 48 * (
+        1 + len(trainer.optimizer.parameters())
+    )  # a table, and no weight
+
+
+def test_a_layer_is_71_launches_and_nothing_follows_the_one_wait():
+    counts = []
+    for layers in 2, 3:
+        with gpus.opened(real=False) as patch:
+            trainer = lora_trainer(tiny_model(num_hidden_layers=layers), "cuda", mixed_precision="auto")
+            for frozen in (p for p in trainer.model.parameters() if p.ndim == 2 and not p.requires_grad):
+                frozen.storage = kernels.encode(frozen.data, "bfloat16")
+            for layer in en.lora.adapt.lora_layers(trainer.model).values():
+                layer.dropout = 0
+            trainer.fit(max_steps=1)
+            launches, get, at_copies = stand_in.log.launches, stand_in.ndarray.get, []
+            patch.setattr(
+                stand_in.ndarray,
+                "get",
+                lambda x, get=get, at=at_copies: at.append(stand_in.log.launches.total()) or get(x),
+            )
+            launches.clear()
+            trainer.fit(max_steps=2)
+        assert at_copies == [launches.total()] and launches["updates._adam"] == 1
+        counts.append(launches.total())
+    assert counts[1] - counts[0] == 71
+
+
+@pytest.mark.parametrize("fault", ["loss", "gradient"])
+@pytest.mark.parametrize("name", ["SGD", "AdamW", "RMSprop"])
+def test_a_step_that_is_not_finite_is_skipped_as_on_the_cpu(name, fault, gpu):
+    class Spoilt(en.training.Objective):
+        def compute_loss(self, model, batch):
+            total = model(batch.inputs).sum()
+            if self.step in (0, 2):
+                total = (
+                    total + np.inf
+                    if fault == "loss"
+                    else en.autograd.record(total.data, [total], lambda g: (g * np.inf,))
+                )
+            return total, 1
+
+    trainers = []
+    for device in "cuda", "cpu":
+        en.manual_seed(0)
+        model, options = (
+            nn.Linear(3, 2).to(device),
+            {"momentum": 0.9, "dampening": 0.5} if name == "SGD" else {},
+        )
+        optimizer, loader = (
+            getattr(optim, name)(model.parameters(), lr=0.1, **options),
+            Loader(ArrayDataset(np.eye(3), np.eye(3)), 3),
+        )
+        trainers.append(trainer := Trainer(model, optimizer, loader, objective=Spoilt(), clip_norm=0.5))
+        assert ["skipped" in record for record in trainer.fit(max_steps=5)] == [
+            True,
+            False,
+            True,
+            False,
+            False,
+        ]
+        assert optimizer.state[model.weight]["step"] == 3
+    assert_close(*(trainer.model.weight for trainer in trainers))
+
+
+def test_a_subclass_sees_its_parents_update_at_once(gpu):
+    class Clamped(optim.SGD):
+        def update(self, weight, *rest):
+            super().update(weight, *rest)
+            weight[...] = weight.clip(0, None)
+
+    (x := Tensor([1.0, 5.0]).to("cuda").requires_grad_()).sum().backward()
+    Clamped([x], lr=2).step()
+    assert x.tolist() == [0, 3]
 
 
 @pytest.mark.parametrize(
@@ -92,7 +165,7 @@ def test_products_go_to_the_tensor_cores_in_each_format(format, code, tiny):
         ours, theirs = (
             lora_trainer(en.load_model(tiny), d, mixed_precision=format).fit()[0] for d in ("cuda", "cpu")
         )
-    assert {name for name in stand_in.log.launches if "cuBLAS" in name} == {f"cuBLAS {code}", "cuBLAS 0 77"}
+    assert {name for name in stand_in.log.launches if "cuBLAS" in name} == {f"cuBLAS {code}"}
     assert ours["loss"] == pytest.approx(theirs["loss"], 5e-3) and ours["loss"] != theirs["loss"]
 
 
@@ -128,13 +201,115 @@ def test_a_manifest_gives_the_cpus_run(name, job, gpu, tmp_path):
     assert_same_runs(job, *MANIFESTS[name])
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "gemma3_text", "gpt2"])
-def test_other_families(kind, job, gpu):
+# It takes the path of `auto`, with three more bits, so that a tighter check is possible.
+MIXED = "training.mixed_precision={dtype: float16, loss_scale: 8}"
+ARITHMETIC = pytest.mark.parametrize("more, share", [([], 2e-4), ([MIXED], 1.5e-2)], ids=["float32", "float16"])
+
+
+@pytest.mark.parametrize("name", ["full", "dora", "layers", "prefix", "top_k"])
+def test_and_nearly_so_in_sixteen_bits(name, job, gpu):
+    en.export.save_model(tiny_model(1, hidden_size=44), "teacher")
+    write_rows("alike.jsonl", [{"input_ids": [*range(20), *range(30 * n, 32 * n)]} for n in range(1, 5)])
+    assert_same_runs(job, *MANIFESTS[name], "optimizer={name: sgd, lr: 0.003}", MIXED, share=1.5e-2)
+
+
+@ARITHMETIC
+@pytest.mark.parametrize("method", ["dpo", "kto", "orpo", "simpo", "grpo"])
+def test_preferences_and_rewards(method, more, share, job, gpu):
+    write_rows(
+        "pairs.jsonl",
+        [{"prompt": a, "chosen": b, "rejected": c} for a, b, c in zip(WORDS, WORDS[1:], WORDS[2:])],
+    )
+    Path("reward.py").write_text(
+        "def long(completions, **_):\n    return [len(str(each)) for each in completions]\n"
+    )
+    section = f"preference.method={method}"
+    if method == "grpo":
+        section = "grpo={rewards: ['reward.py:long'], num_generations: 2, max_tokens: 3, beta: 0.1}"
+    settings = [
+        section,
+        "data.train=pairs.jsonl",
+        "data.val=pairs.jsonl",
+        "optimizer={name: sgd, lr: 0.0001}",
+        *more,
+    ]
+    runs = [en.train(job, [*settings, f"model.device={d}", f"output.dir={d}"]) for d in ("cuda", "cpu")]
+    assert runs[0].summary["device"] == "cuda:0" and runs[0].history.grad_norm.min() > 0
+    assert list(runs[0].history) == list(runs[1].history)
+    assert_close(*(run.history[["loss", "grad_norm"]].to_numpy() for run in runs), share)
+
+
+ENCODER_TASKS = {
+    "embedding": ("search", []),
+    "embedding cached": ("search", ["data.loader.token_budget=11", "lora={rank: 2}"]),
+    "embedding scored": ("scored", []),
+    "reranking": ("search", []),
+    "multi_label": ("tagged", []),
+    "classification": ("scored", ["data.output_column=kind", "training.class_weights=balanced"]),
+}
+
+
+@ARITHMETIC
+@pytest.mark.parametrize("kind", ["bert", "modernbert"])
+@pytest.mark.parametrize("task", ENCODER_TASKS)
+def test_encoder_tasks(task, kind, more, share, job, gpu):
+    save_encoder(kind, "base")
+    scored = [
+        {"sentence1": a, "sentence2": b, "score": i % 4 / 3, "kind": "aab"[i % 3]}
+        for i, (a, b) in enumerate(zip(WORDS, WORDS[2:]))
+    ]
+    rows, own = ENCODER_TASKS[task]
+    write_rows("rows.jsonl", {"search": SEARCH, "tagged": TAGGED, "scored": scored}[rows])
+    model, data = (
+        f"model={{source: base, task: {task.split()[0]}}}",
+        "data={train: rows.jsonl, val: rows.jsonl, loader: {batch_size: 8}}",
+    )
+    settings = [model, data, "lora=null", "optimizer={name: sgd, lr: 0.001}", *own, *more]
+    runs = [en.train(job, [*settings, f"model.device={d}", f"output.dir={d}"]) for d in ("cuda", "cpu")]
+    assert runs[0].summary["device"] == "cuda:0"
+    assert_close(
+        *(run.history[["loss", "grad_norm"]].to_numpy() for run in runs), share
+    )
+    ours, theirs = en.load_model("cuda").to("cuda"), en.load_model("cuda")
+    use = (
+        (lambda m: m.encode(WORDS))
+        if "embedding" in task
+        else (lambda m: m.predict("rows.jsonl"))
+        if task == "reranking"
+        else (lambda m: m.predict_proba("rows.jsonl"))
+    )
+    assert_close(np.array(use(ours)), np.array(use(theirs)), 1e-4)
+
+
+def test_mpnet_is_refused_by_name_before_any_work(job, gpu):
+    save_encoder("mpnet", "base")
+    with pytest.raises(InputError, match="MPNet's relative position bias"):
+        en.train(job, ["model={source: base, task: embedding, device: cuda}"])
+    assert not Path("run").exists()
+
+
+def test_many_prompts_get_the_cpus_answers(tiny, gpu):
+    prompts = [" ".join(WORDS[: 1 + i % 5] * 4) for i in range(9)]
+    ours, theirs = (en.load_model(tiny).to(d).generate(prompts, 5, batch_size=4) for d in ("cuda", "cpu"))
+    assert ours == theirs and len(set(ours)) > 1
+
+
+@ARITHMETIC
+@pytest.mark.parametrize("kind", [kind for kind in DECODERS if not kind.startswith(("qwen3_5", "lfm2"))])
+def test_other_families(kind, more, share, job, gpu):
     en.manual_seed(0)
     model = ARCHITECTURES[kind](DECODERS[kind])
     model.tokenizer = tiny_tokenizer()
     en.export.save_model(model, "base")
-    assert_same_runs(job, "model.source=base", "lora=null", "optimizer={name: sgd}", "training.max_steps=2")
+    assert_same_runs(
+        job,
+        "model.source=base",
+        "lora=null",
+        "optimizer={name: sgd}",
+        "training.max_steps=2",
+        *more,
+        share=share,
+    )
 
 
 @pytest.mark.parametrize(
@@ -275,13 +450,15 @@ def test_auto_picks_a_gpu_that_passes_the_self_check_which_runs_a_steps_kernels(
     with gpus.offered(request.config.getoption("gpu")):
         assert kernels.choose_device("auto") == "cuda:0"
         checked = {name for name, kernel in compiler.KERNELS.items() if "_launch" in vars(kernel)}
-        lora_trainer(en.load_model(tiny), "auto").fit()
+        for dtype in "float32", "auto":
+            lora_trainer(en.load_model(tiny), "auto", mixed_precision=dtype).fit()
         assert checked == {name for name, kernel in compiler.KERNELS.items() if "_launch" in vars(kernel)}
 
 
 FAULTS = {
     "result 2 of the_rest": lambda patch: patch.setattr(rowwise, "norm", lambda x, *_: x),
     "result 1 of products in bfloat16": lambda patch: patch.setattr(stand_in.cuda.runtime, "CUDA_R_16BF", 2),
+    "result 4 of sixteen_bits": lambda patch: patch.setattr(flash, "_forward", lambda *_: None),
     "with TypeError": lambda patch: patch.setattr(products, "upload", None),
     "capability is 7.5": lambda patch: patch.setattr(arrays, "capability", lambda: (7, 5)),
     "there are 0 GPUs": lambda patch: patch.setattr(stand_in.cuda.runtime, "getDeviceCount", lambda: 0),

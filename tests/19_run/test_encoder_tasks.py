@@ -435,3 +435,9 @@ def test_a_merge_keeps_the_pooling_and_the_prompts(cli):
     for _ in range(2):
         assert "dense layers are not merged" in cli("merge", "base", "twin", "-o", "merged", "--force").err
     assert_close(*(en.load_model(name).encode(["a cat"], "query") for name in ("merged", "base")))
+
+
+@pytest.mark.parametrize("spoilt", ["#REF!", "about 2", "inf"])
+def test_a_spoilt_score_is_an_error_and_not_another_task(spoilt, cli):
+    Path("scored.csv").write_text(f"sentence1,sentence2,score\ncat,dog,1\nred,cat,{spoilt}\ndog,red,3\n")
+    assert "line 3" in cli("eval", "base", "--data", "scored.csv", status=2).err

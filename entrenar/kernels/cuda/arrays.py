@@ -110,7 +110,7 @@ def gemm(
     head = cupy.cuda.get_cublas_handle(), turns[1], turns[0], n, m, k, factors
     left = b.data.ptr, kind, b.shape[-1]  # type: ignore[attr-defined]
     right = a.data.ptr, kind, a.shape[-1]  # type: ignore[attr-defined]
-    result = factors + 4, out.data.ptr, runtime.CUDA_R_32F, n  # type: ignore[attr-defined]
+    result = factors + 4, out.data.ptr, runtime.CUDA_R_32F if out.dtype == np.float32 else kind, n  # type: ignore[attr-defined]
     compute = (
         blas.CUBLAS_COMPUTE_32F_FAST_TF32 if use_tf32 and format == "float32" else blas.CUBLAS_COMPUTE_32F
     )

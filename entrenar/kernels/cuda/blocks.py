@@ -18,7 +18,6 @@ from entrenar.kernels.cuda.compiler import (
     Floats,
     Ints,
     Kernel,
-    Shorts,
     f32,
     helper,
     my_columns,
@@ -26,7 +25,7 @@ from entrenar.kernels.cuda.compiler import (
     per_row,
     split,
 )
-from .halves import from_bits, from_half, put
+from .halves import Values, from_bits, from_half, put
 from ..low_bits import IQ4_LEVELS
 
 # %% ../../../nbs/01_kernels_cuda/03_blocks.ipynb #c1b4ebb9
@@ -182,13 +181,12 @@ def _decoder(name: str, value: Value) -> Kernel:
     value = helper(named(value, name))
 
     def decode(
-        height: int, width: int, data: Bytes, numbers: Ints, levels: Floats, chosen: Ints, choosing: int,
-        wide: Floats, short: Shorts, kind: int,
+        height: int, width: int, data: Bytes, numbers: Ints, levels: Floats, chosen: Ints, choosing: int, out: Values,
     ) -> None:  # fmt: skip
         for t in my_rows(height):
             row = chosen[t] if choosing else t
             for i in my_columns(0, width):
-                put(wide, short, kind, t * width + i, value(data, row, i, width, numbers, levels))
+                put(out, t * width + i, value(data, row, i, width, numbers, levels))
 
     return per_row(named(decode, name))
 

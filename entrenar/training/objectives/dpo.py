@@ -19,7 +19,7 @@ from .reference import Aligning
 
 # %% ../../../nbs/17_training_objectives/01_dpo.ipynb #24cb79c3
 def pair_figures(margins: Tensor) -> dict[str, Any]:
-    return {"reward_accuracy": margins.numpy() > 0, "reward_margin": margins}
+    return {"reward_accuracy": margins > 0, "reward_margin": margins}
 
 
 def lengths_of(batch: Any) -> Array:

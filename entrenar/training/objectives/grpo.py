@@ -149,9 +149,9 @@ class GRPO(_Batcher):
             (logprobs - batch.sampled).exp(),
             (1 - self.epsilon, 1 + (self.epsilon_high or self.epsilon)),
         )
-        clipped = np.where(batch.advantages > 0, ratio.numpy() > bounds[1], ratio.numpy() < bounds[0])
+        clipped = where(batch.advantages > 0, ratio > bounds[1], ratio < bounds[0])
         losses = -where(clipped, ratio.detach().clamp(*bounds), ratio) * batch.advantages
-        figures = {"sampling_gap": abs(logprobs.numpy() - batch.sampled), "clip_ratio": clipped}
+        figures = {"sampling_gap": (logprobs.detach() - batch.sampled).abs(), "clip_ratio": clipped}
         if self.beta:
             drift = self.reference.token_logprobs(batch, self.temperature) - logprobs
             figures["kl"] = ratio * (drift.exp() - drift - 1)

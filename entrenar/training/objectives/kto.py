@@ -86,5 +86,5 @@ class KTO(_Unpaired):
             [good * 2 - 1, np.where(good, self.desirable_weight, self.undesirable_weight)], np.float32
         )
         losses = (self.beta * (self._point - ratios) * signs).sigmoid() * weights
-        margins = self.beta * ratios.numpy() / np.where(good, self._share_good, self._share_good - 1)
+        margins = self.beta * ratios.detach() / np.where(good, self._share_good, self._share_good - 1)
         return losses.sum(), len(losses), {"reward_margin": margins, "kl": self._point}
