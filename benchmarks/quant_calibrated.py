@@ -64,8 +64,10 @@ def _compared(source, types, folder):
     gathering = _seconds(
         llama_cpp.run, "imatrix", "-m", exact, "-f", text, "-o", matrix, "-c", WINDOW, "--no-ppl", *THREADS
     )
-    found = {}
+    found, small = {}, LLAMA_7B | {"hidden_size": 256, "intermediate_size": 288, "num_hidden_layers": 2}
+    warm_up = generate_model(folder / "small", small)
     for type in types:
+        _quantize(warm_up, folder / f"small-{type}.gguf", type, text)  # which compiles the kernels
         ours, theirs = folder / f"{type}.gguf", folder / f"theirs-{type}.gguf"
         seconds = {
             ours: _seconds(_quantize, source, ours, type, text),

@@ -45,10 +45,9 @@ def _exported(folder, model, name, type):
 
 def gguf_types(folder):
     _data(folder)
-    model, types = (
-        en.load_model(MODEL),
-        ["q4_0", "q4_1", "q5_0", "q5_1", "q4_k_m", "q5_k_m", "q6_k", "q8_0", "f16", "bf16"],
-    )
+    model = en.load_model(MODEL)
+    types = ["q2_k", "q3_k_m", "iq4_xs", "iq4_nl", "q4_0", "q4_1", "q5_0", "q5_1"]
+    types += ["q4_k_m", "q5_k_m", "q6_k", "q8_0", "f16", "bf16"]  # the last is llama-quantize's input
     found = {type: _exported(folder, model, "model.gguf", type) for type in types}
     llama_cpp.run("quantize", folder / "model.gguf", folder / "theirs.gguf", "q4_k_m")
     return {

@@ -19,10 +19,11 @@ from entrenar.formats.safetensors import lazy_tensor
 from entrenar.formats.sentence import Dense, DenseSettings, SentenceSettings, write_sentence_files
 from entrenar.formats.weights import read_weights, write_weights
 from entrenar.models.loading import ARCHITECTURES
-from families import DECODERS, ENCODERS
+from families import DECODERS, ENCODERS, MODERN
 from support import WORDS, chat, chats, disturb, tiny_model, tiny_tokenizer, write_rows
 
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 4}
+LOW_BITS = "q2_k", "q3_k_m", "iq4_xs"
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 200, "rope_theta": 500.0}
 TUNE = {
     "name": "tune", "seed": 1, "model": {"source": "llama"},
@@ -142,6 +143,18 @@ def _models():
         config.write_text(json.dumps(json.loads(config.read_text()) | changes))
 
 
+def _families():
+    for kind in MODERN:
+        model = ARCHITECTURES[kind](DECODERS[kind])
+        model.tokenizer = tiny_tokenizer()
+        en.export.save_model(model, kind)
+        en.export.export_model(model, f"{kind}.gguf", "f16")
+    en.lora.save(disturb(en.lora.apply(en.load_model("qwen3_moe"), 2)), "experts")
+    wide = tiny_model(hidden_size=256, intermediate_size=32, num_hidden_layers=1)
+    for type in LOW_BITS:
+        en.export.export_model(wide, f"{type}.gguf", type)
+
+
 def _encoders():
     for kind in "xlm-roberta", "mpnet", "modernbert":
         model = ARCHITECTURES[kind](ENCODERS[kind])
@@ -234,6 +247,7 @@ def make_samples(command):
     """Fill the working folder."""
     en.manual_seed(0)
     _models()
+    _families()
     _encoders()
     _data()
     for name, settings in (MANIFESTS | RECIPES).items():
@@ -297,6 +311,11 @@ READERS = {
     "gguf": [
         *[(name, _uses(name, f"export {name} -o out/m")) for name in ("llama.gguf", "gemma.gguf")],
         ("lora.gguf", ["inspect lora.gguf", "eval llama --adapter lora.gguf --data chat.jsonl"]),
+    ],
+    "families": [
+        *[(f"{name}/config.json", _uses(name, f"export {name} -o out/m.gguf")) for name in MODERN],
+        *[(f"{name}.gguf", _uses(f"{name}.gguf")) for name in (*MODERN, *LOW_BITS)],
+        ("experts/adapter_*", _uses("experts", "export experts -o out/m")),
     ],
     "adapter": [
         ("lora/adapter_*", _uses("lora", "merge lora llama -o out/m", "export lora --adapter-only -o out/a.gguf")),

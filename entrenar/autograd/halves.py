@@ -63,7 +63,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None, update: Any) -> T
     "`fused.linear` of an input that is in 16 bits."
     format, x, y = input.held.format, input.held if weight.requires_grad else None, None
     if update:
-        source, down, up, scale = halved(update.input.held, format), *update[1:]
+        source, (down, up, scale) = halved(update.input.held, format), update[1:]
         narrow = matmul(source, _operand(down), True, scale)
         y = matmul(narrow, _operand(up), True)
     y = matmul(input.held, _operand(weight), True, add_to=y)

@@ -291,17 +291,17 @@ class _Versioned(_Values):
             self.storage = self.storage.decoded()
         return self.storage
 
-    @property
-    def held(self) -> Any:
-        "The array, or the 16-bit result that stands for it, for a kernel that takes either."
-        return self.storage
-
     @data.setter
     def data(self, value: Any) -> None:
         self.storage = array_of(value)
         self._changed()
         if self._is_leaf():
             self._node.shape, self._node.dtype = self.shape, self.dtype  # type: ignore[union-attr]
+
+    @property
+    def held(self) -> Any:
+        "The array, or the 16-bit result that stands for it, for a kernel that takes either."
+        return self.storage
 
     def _is_leaf(self) -> bool:
         return self._node is not None and not self._node.inputs and self._node.rule is not None

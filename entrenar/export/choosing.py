@@ -57,7 +57,7 @@ def divergences(
     model: Any = conversion.model
     texts = {} if rows is None else {"rows": rows}
     if model.tokenizer is not None:
-        ids = [id % model.vocab_size for id in model.tokenizer.encode(GENERAL_TEXT)]
+        ids = [id % model.vocab_size for id in model.tokenizer.encode(GENERAL_TEXT)[:1024]]
         texts["general"] = probe(model, TokenDataset([{"input_ids": ids}], None))
     models, found = {"plain": rounded_model(Conversion(model), formats), "calibrated": reloaded}, {}
     wait = Wait("Comparing with plain rounding, in layers", 3 * len(texts) * (len(inner_layers(model)) + 1))

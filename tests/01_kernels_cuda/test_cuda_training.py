@@ -203,7 +203,9 @@ def test_a_manifest_gives_the_cpus_run(name, job, gpu, tmp_path):
 
 # It takes the path of `auto`, with three more bits, so that a tighter check is possible.
 MIXED = "training.mixed_precision={dtype: float16, loss_scale: 8}"
-ARITHMETIC = pytest.mark.parametrize("more, share", [([], 2e-4), ([MIXED], 1.5e-2)], ids=["float32", "float16"])
+ARITHMETIC = pytest.mark.parametrize(
+    "more, share", [([], 2e-4), ([MIXED], 1.5e-2)], ids=["float32", "float16"]
+)
 
 
 @pytest.mark.parametrize("name", ["full", "dora", "layers", "prefix", "top_k"])
@@ -267,9 +269,7 @@ def test_encoder_tasks(task, kind, more, share, job, gpu):
     settings = [model, data, "lora=null", "optimizer={name: sgd, lr: 0.001}", *own, *more]
     runs = [en.train(job, [*settings, f"model.device={d}", f"output.dir={d}"]) for d in ("cuda", "cpu")]
     assert runs[0].summary["device"] == "cuda:0"
-    assert_close(
-        *(run.history[["loss", "grad_norm"]].to_numpy() for run in runs), share
-    )
+    assert_close(*(run.history[["loss", "grad_norm"]].to_numpy() for run in runs), share)
     ours, theirs = en.load_model("cuda").to("cuda"), en.load_model("cuda")
     use = (
         (lambda m: m.encode(WORDS))

@@ -14,7 +14,9 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 
 import entrenar as en
 from encoders import SEARCH, TAGGED, save_encoder
-from support import WORDS, chats, tiny_model, write_rows
+from entrenar.models.loading import ARCHITECTURES
+from families import DECODERS
+from support import WORDS, chats, tiny_model, tiny_tokenizer, write_rows
 
 CHAT = """model: {source: base}
 data: {train: train.jsonl, val: val.jsonl, loader: {batch_size: 2}}
@@ -30,6 +32,7 @@ data: {source: table.csv, output_column: price}
 training: {max_steps: 3}
 output: {dir: table}
 """
+FAMILIES = "qwen3_moe", "qwen3_5_text", "gemma4_text", "lfm2"
 IDS = [[5, 40, 299, 7, 120]]
 # Runs that must resume: each one's source, its rows and what is special to it.
 RUNS = {
@@ -39,6 +42,7 @@ RUNS = {
     "search": ("bert", "search", "embedding: {query_prompt: 'red '}"),
     "rerank": ("bert", "search", ""),
     "tags": ("bert", "tagged", ""),
+    **{f"tuned_{kind}": (kind, "chats", "") for kind in FAMILIES},
 }
 TASKS = {"search": "embedding", "rerank": "reranking", "tags": "multi_label"}
 
@@ -46,11 +50,15 @@ TASKS = {"search": "embedding", "rerank": "reranking", "tags": "multi_label"}
 def other_objectives():
     """Make those runs, and give the losses with which each would have gone on."""
     save_encoder("bert", "bert")
+    for kind in FAMILIES:
+        model = ARCHITECTURES[kind](DECODERS[kind])
+        model.tokenizer = tiny_tokenizer()
+        en.export.save_model(model, kind, "bf16")
     pairs = [
         {"prompt": a, "chosen": b, "rejected": c}
         for a, b, c in zip(WORDS, WORDS[1:], WORDS[2:], strict=False)
     ]
-    for name, rows in {"pairs": pairs, "search": SEARCH, "tagged": TAGGED}.items():
+    for name, rows in {"pairs": pairs, "search": SEARCH, "tagged": TAGGED, "chats": chats(10)}.items():
         write_rows(f"{name}.jsonl", rows)
         write_rows(f"{name}_val.jsonl", rows[::2])
     losses = {}
@@ -68,6 +76,18 @@ def other_objectives():
     return losses
 
 
+def calibrated():
+    """Write a model with error feedback, as a folder and as GGUF, and give their names."""
+    model = tiny_model(hidden_size=32, intermediate_size=32, num_hidden_layers=1)
+    rows, types = (
+        en.data.TokenDataset("train.jsonl", model.tokenizer),
+        {"calibrated": "uint4", "calibrated.gguf": "iq4_nl"},
+    )
+    for name, type in types.items():
+        en.export.export_model(model, name, type, calibrate=rows)
+    return list(types)
+
+
 def main(folder):
     folder.mkdir()
     with contextlib.chdir(folder):
@@ -80,16 +100,15 @@ def main(folder):
             Path(name).write_text(text)
             (en.train(name).path / "report.html").unlink()
         unbroken = en.train("chat.yaml", ["training.max_steps=8", "output.dir=unbroken"])
+        resumed = other_objectives()
+        models = ["chat/adapter", "chat/quantized", *calibrated(), *(f"tuned_{kind}" for kind in FAMILIES)]
         expected = {
             "losses": [step["loss"] for step in unbroken.steps],
             "ids": IDS,
-            "logits": {
-                name: en.load_model(name)(IDS).numpy()[0, -1, :8].tolist()
-                for name in ("chat/adapter", "chat/quantized")
-            },
+            "logits": {name: en.load_model(name)(IDS).numpy()[0, -1, :8].tolist() for name in models},
             "predictions": en.load_model("table").predict("table.csv")[:5],
+            "resumed": resumed,
         }
-        expected["resumed"] = other_objectives()
         expected["vectors"] = {
             name: en.load_model(name).encode(["a red cat"], prompt_name="query")[0, :8].tolist()
             for name in ("search/model", "search/adapter", "search.gguf")
