@@ -46,7 +46,10 @@ def test_cuda_fills_the_back_end_with_its_own_functions_of_the_same_arguments():
         for name, ours, theirs in zip(backends.Backend._fields, kernels.gpu.kernels, backends.CPU):
             assert ours.__module__.startswith("entrenar.kernels.cuda."), name
             if name not in ("sgd", "adam", "rmsprop", "shrink", "rows"):  # these take theirs by position
-                assert list(inspect.signature(ours).parameters) == list(inspect.signature(theirs).parameters)
+                found, wanted = (inspect.signature(each).parameters for each in (ours, theirs))
+                assert list(found)[: len(wanted)] == list(wanted)
+                for name in found.keys() - wanted.keys():  # what a 16-bit layer may ask for besides
+                    assert name in ("format", "plus") and found[name].default is not inspect.Parameter.empty
 
 
 def test_only_code_counts_in_the_caches_key(tmp_path):

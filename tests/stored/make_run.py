@@ -100,10 +100,10 @@ def main(folder):
             Path(name).write_text(text)
             (en.train(name).path / "report.html").unlink()
         unbroken = en.train("chat.yaml", ["training.max_steps=8", "output.dir=unbroken"])
-        resumed = other_objectives()
+        losses, resumed = [step["loss"] for step in unbroken.steps], other_objectives()
         models = ["chat/adapter", "chat/quantized", *calibrated(), *(f"tuned_{kind}" for kind in FAMILIES)]
         expected = {
-            "losses": [step["loss"] for step in unbroken.steps],
+            "losses": losses,
             "ids": IDS,
             "logits": {name: en.load_model(name)(IDS).numpy()[0, -1, :8].tolist() for name in models},
             "predictions": en.load_model("table").predict("table.csv")[:5],
