@@ -76,20 +76,21 @@ ALONE = {
 
 
 @functools.cache
-def for_the_cpu(function):
+def for_the_cpu(function, helper=False):
     """A kernel or a helper, compiled with all that it calls."""
+    njit = functools.partial(numba.njit, no_cpython_wrapper=helper, no_cfunc_wrapper=True)
 
     def swapped(value):
-        return for_the_cpu(value) if isinstance(value, types.FunctionType) else value
+        return for_the_cpu(value, True) if isinstance(value, types.FunctionType) else value
 
     if function.__name__ in ALONE:
-        return numba.njit(ALONE[function.__name__])
+        return njit(ALONE[function.__name__])
     names = {
         name: swapped(x) for name, x in function.__globals__.items() if name in function.__code__.co_names
     }
     cells = tuple(types.CellType(swapped(cell.cell_contents)) for cell in function.__closure__ or ())
     clone = types.FunctionType(function.__code__, names | {"__name__": __name__}, closure=cells)
-    return numba.njit(clone, boundscheck=True, error_model="numpy")
+    return njit(clone, boundscheck=True, error_model="numpy")
 
 
 def as_one_thread(kernel, blocks, threads, arguments):

@@ -103,7 +103,7 @@ class ndarray:
     @property
     def flags(self):
         names = "c_contiguous", "f_contiguous", "owndata"
-        return collections.namedtuple("Flags", names)(*(getattr(self._values.flags, n) for n in names))
+        return SimpleNamespace(**{name: getattr(self._values.flags, name) for name in names})
 
     @property
     def data(self):

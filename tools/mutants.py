@@ -282,6 +282,7 @@ def main() -> bool:
             f"{path.parent.name}/{path.stem}": path.read_text("utf-8")
             for path in Path("entrenar").glob("*/[!_]*.py")
         }
+        del sources["autograd/halves"]  # it runs only on a GPU
         chosen = [module for module in sources if any(fnmatch(module, pattern) for pattern in TESTS)]
         every = sorted(m for module in chosen for m in mutants_of(module, sources[module], options.seed))
         sample = [

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..base.errors import InputError, brief, say
+from ..base.errors import InputError, brief, say, several
 from ..base.sources import Sources, names_files
 from ..base.waiting import Wait
 from .batches import TokenBatch
@@ -66,9 +66,8 @@ class ExampleFile:
 
 # %% ../../nbs/08_data/24_tokens.ipynb #edb58beb
 def _sizes(rows: int, counts: Counter[str]) -> str:
-    return f"{rows:,} rows, {counts['tokens']:,} tokens" + f", {counts['targets']:,} of them targets" * bool(
-        counts["targets"]
-    )
+    targets = f", {counts['targets']:,} of them targets" * bool(counts["targets"])
+    return f"{several(rows, 'row')}, {several(counts['tokens'], 'token')}{targets}"
 
 
 def _report(path: Rows | None, rows: int, counts: Counter[str], max_length: int) -> None:
