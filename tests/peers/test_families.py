@@ -192,7 +192,9 @@ def test_encoders_logits_and_gradients(kind, labels, tmp_path):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("kind", ENCODERS)
 def test_a_classifiers_adapter_travels_both_ways(kind, tmp_path):
-    saved(kind, ENCODERS[kind], base := tmp_path / "base", transformers.AutoModel)
+    # ModernBERT is published with its dense layer, which PEFT adapts and does not save.
+    published = transformers.AutoModelForMaskedLM if kind == "modernbert" else transformers.AutoModel
+    saved(kind, ENCODERS[kind], base := tmp_path / "base", published)
     start = AutoModelForSequenceClassification.from_pretrained(base, num_labels=5)
     reference = peft.get_peft_model(
         start, peft.LoraConfig(r=3, task_type="SEQ_CLS", target_modules="all-linear")
@@ -200,12 +202,13 @@ def test_a_classifiers_adapter_travels_both_ways(kind, tmp_path):
     randomize(reference).save_pretrained(tmp_path / "theirs")
     assert_same_classes(en.load_model(base, tmp_path / "theirs"), reference)
 
-    en.lora.save(
-        model := disturb(en.lora.apply(en.load_model(base).with_head(list("abcde")))).eval(),
-        tmp_path / "ours",
-    )
-    start = AutoModelForSequenceClassification.from_pretrained(base, num_labels=5)
-    assert_same_classes(model, peft.PeftModel.from_pretrained(start, tmp_path / "ours"))
+    for maker in transformers.AutoModel, transformers.AutoModelForMaskedLM:
+        saved(kind, ENCODERS[kind], base := tmp_path / maker.__name__, maker)
+        model = disturb(en.lora.apply(en.load_model(base).with_head(list("abcde")))).eval()
+        en.lora.save(model, ours := tmp_path / f"on {maker.__name__}")
+        start = AutoModelForSequenceClassification.from_pretrained(base, num_labels=5)
+        assert_same_classes(model, peft.PeftModel.from_pretrained(start, ours))
+        assert_close(en.load_model(ours)(TEXTS), model(TEXTS))
 
 
 @pytest.mark.parametrize("settings", [[], ["lora={rank: 4}"]], ids=["full", "lora"])
