@@ -16,13 +16,13 @@ from ..data.reading import Row, Rows
 from ..formats.runs import manifest_behind
 from ..manifest.metrics import is_function, judging_metrics
 from ..manifest.paths import data_files
-from ..manifest.reading import load_manifest
+from ..manifest.reading import load_stored
 from ..manifest.schema import Manifest
 
 # %% ../../nbs/20_cli/01_data.ipynb #95c3f8af
 def run_behind(*sources: str | None) -> Manifest:
     "The manifest of the run that made a model or its adapter, or an empty one."
-    return load_manifest(path) if (path := manifest_behind(*sources)) else Manifest()
+    return load_stored(path) if (path := manifest_behind(*sources)) else Manifest()
 
 
 def rows_for(run: Manifest, data: Sources, **flags: Any) -> Rows:

@@ -96,9 +96,11 @@ _FACTORS = np.array([1, *np.linspace(0.7, 1.1, 21)], np.float32)
 
 
 def _with_scales(w: Array, format: str, weights: Array) -> Stored:
+    if format in ("q5_k", "q6_k"):
+        return encode(w, format)
     number_format: Any = number_format_of(format)
     affine = isinstance(number_format, Affine)
-    size = number_format.group(w.shape[1]) if affine else 16 if format in ("q2_k", "q3_k", "q6_k") else 32
+    size = number_format.group(w.shape[1]) if affine else 16 if format in ("q2_k", "q3_k") else 32
     return encode(
         stretched(w, *grids_of(encode(w, format)), number_format.levels, weights, size, _FACTORS), format
     )

@@ -15,7 +15,7 @@ from typing import Any
 from ..base.errors import InputError, brief, relying_on, say
 from ..base.yaml_text import flattened
 from ..evaluation.objective import Objective, name_of
-from ..manifest.reading import load_manifest
+from ..manifest.reading import load_stored
 from ..manifest.schema import Manifest
 from ..monitor.run import Run
 from .optimizing import schedule_lengths
@@ -70,7 +70,7 @@ def start_of(run: Run) -> datetime.datetime:
 
 def batch_size_of(run: Run, m: Manifest) -> int:
     "The run's rows in a batch, over all processes. They stay the same when the number of processes changes."
-    then = load_manifest(run.path / "manifest.yaml")
+    then = load_stored(run.path / "manifest.yaml")
     total = run.summary.get("total_batch_size") or total_batch_size(then)
     size = m.data.loader.batch_size
     if total != total_batch_size(m):
@@ -117,7 +117,7 @@ def check_objective(run: Run, objective: Objective | None) -> None:
 # %% ../../nbs/19_run/17_resuming.ipynb #f1c24c88
 def check_resumable(run: Run, m: Manifest, inputs: Mapping[str, str], base_hash: str | None) -> bool:
     "Refuse, naming the differences, unless `m` continues the run. Returns whether its length has changed."
-    changed = differences(_comparable(load_manifest(run.path / "manifest.yaml")), _comparable(m))
+    changed = differences(_comparable(load_stored(run.path / "manifest.yaml")), _comparable(m))
     lengths = [changed.pop(key) for key in list(changed) if _LENGTH.fullmatch(key)]
     faults = [text for key, text in changed.items() if not _FREE.fullmatch(key)]
     faults = faults or list(differences(run.summary["inputs"], dict(inputs)).values())[:1]

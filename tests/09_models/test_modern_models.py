@@ -15,7 +15,7 @@ from entrenar.models import blocks
 from entrenar.models.loading import ARCHITECTURES, architecture_of
 from families import DECODERS, MODERN
 from real_rules import TEXT, gemma
-from support import WORDS, assert_close, tiny_tokenizer, write_rows
+from support import WORDS, assert_close, disturb, tiny_tokenizer, write_rows
 
 UNUSUAL = ["qwen3_5_text", "gemma4_text", "lfm2", "qwen3_moe"]
 
@@ -97,6 +97,14 @@ def test_every_objective_under_qlora(kind, objective, tmp_path, monkeypatch):
     tuned = model([[5, 6, 7]]).numpy()
     with en.lora.disabled(model):
         assert 0 < np.abs(model([[5, 6, 7]]).numpy() - tuned).max() < np.inf
+
+
+def test_an_adapter_on_experts_is_saved_in_stacks_and_comes_back(tmp_path):
+    en.export.save_model(random_model("qwen3_moe"), tmp_path / "base")
+    targets = ["gate_proj", "up_proj", "down_proj"]
+    model = disturb(en.lora.apply(en.load_model(tmp_path / "base"), rank=3, target_modules=targets))
+    en.lora.save(model, tmp_path / "adapter")
+    assert_close(en.load_model(tmp_path / "adapter")([range(9)]), model([range(9)]))
 
 
 def test_experts_stay_in_their_file_and_the_router_exact(tmp_path):

@@ -34,6 +34,12 @@ def test_feedback_keeps_outputs_nearer_in_every_format(format):
     assert better.data.shape == plain.data.shape and loss(better) < 0.6 * loss(plain)
 
 
+@pytest.mark.parametrize("format", BLOCK_TYPES)
+def test_with_unrelated_inputs_feedback_is_about_as_good_as_plain_rounding(format):
+    better = fitted(Stored.of(W), format, Statistics(np.tile(np.eye(256, dtype=np.float32), (4, 1))))
+    assert np.linalg.norm(better.decoded() - W) < 1.02 * np.linalg.norm(encode(W, format).decoded() - W)
+
+
 @pytest.mark.parametrize(
     "x",
     [X[:0], X[:1], np.tile(X[:2], (500, 1)), 0 * X, X * (np.arange(256) % 3 > 0)],

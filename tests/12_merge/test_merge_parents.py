@@ -12,7 +12,7 @@ import entrenar as en
 from entrenar.data.tokenizer import find_template, write_templates
 from entrenar.formats.safetensors import lazy_tensor
 from entrenar.formats.weights import read_weights, write_weights
-from entrenar.merge import merge_arrays, merge_models, methods
+from entrenar.merge import merge_arrays, merge_models, methods, parents
 from entrenar.merge.recipes import read_recipe
 from merging import assert_same, config_of, weights
 from recipes import RECIPES
@@ -69,6 +69,19 @@ def test_a_recipe_with_tokens_is_written_so_that_it_reads_back(family):
     assert read_recipe("out/mergekit_config.yml") == read_recipe("recipe.yml")
     model = en.load_model("out")
     assert len(model.tokenizer.encode("<newer>")) == 1 and model([[1]]).shape[-1] == 320
+
+
+@pytest.mark.parametrize(
+    "text, revision", [("org/model@v2", "v2"), ("org/model", None), ("org/model@", None)]
+)
+def test_a_hub_id_may_name_a_revision(text, revision, tmp_path):
+    assert parents._place(text, tmp_path) == ("org/model", revision)
+
+
+def test_arcee_fusion_weighs_a_change_by_its_rows_divergence():
+    base, tuned = np.float32(np.log([[[0.5, 0.5]], [[0.9, 0.1]]]))
+    divergence = 0.9 * np.log(1.8) + 0.1 * np.log(0.2)
+    np.testing.assert_allclose(methods._importance(base, tuned), abs(tuned - base) * divergence, 1e-5)
 
 
 def test_arcee_fusion_takes_much_the_same_entries_from_a_sample(monkeypatch):
