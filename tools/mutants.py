@@ -56,7 +56,7 @@ TESTS = {
     "kernels/head": ("autograd savings", "head_and_loss|frozen_head"),
     "kernels/stored": ("runs kernels", "float16|stored|letting|bounds|matmul"),
     "kernels/scatter": ("values autograd", "embedding|edges|stored"),
-    "kernels/rowwise": ("values autograd kernels", "norms|rope|head|dropout_|erf|nan|bounds"),
+    "kernels/rowwise": ("values autograd kernels", "norms|rope|head|dropout_|erf|nan|bounds|softmax"),
     "kernels/packed_attention": ("autograd kernels many_threads", "fused_attention|bounds|in_parts"),
     "kernels/blocks": ("quant_values calibration quant", r"q[458]_[01]"),
     "kernels/runs": ("runs quant_values", r"fields|operations|halves|(ties|bytes).*(q5_1|q8_0|nf4)"),
@@ -75,10 +75,10 @@ DULL += [
     "*Comparison*_Is*_[ELG]*",
     "*_Is*_NotEq",
 ]
-TEST_SECONDS = 6  # a mutant meets the quickest of its tests, up to about this much CPU time in all
+TEST_SECONDS = 20  # a mutant meets the quickest of its tests, up to about this much CPU time in all
 CPU_SECONDS = {
-    "kernels": 60,
-    "others": 30,
+    "kernels": 120,
+    "others": 60,
 }  # after which it counts as hanging. A kernel's tests must compile anew.
 MEMORY = 8 << 30
 
@@ -198,7 +198,7 @@ def tests_for(mutant: Mutant) -> list[str]:
     traced = not mutant.module.startswith("kernels") and "" not in reached
     chosen, total = [], 0.0
     for test in sorted((set(reached) & set(seconds) if traced else ()) or seconds, key=seconds.__getitem__):
-        if total < TEST_SECONDS:
+        if total < TEST_SECONDS or "test_chapters" in test:
             chosen, total = [*chosen, test], total + seconds[test]
     return sorted(chosen, key=lambda test: "test_chapters" not in test)
 

@@ -140,3 +140,10 @@ def test_kernels_are_right_at_other_vector_widths(width, setup, env, tmp_path):
     files = [ROOT / "tests/02_gradients/test_autograd.py", ROOT / "tests/01_kernels/test_kernels.py"]
     files += [ROOT / "tests/01_kernels/test_bytes.py"] * (width == 32)
     assert " passed" in python(setup + OTHER_WIDTH, width, *files, NUMBA_CACHE_DIR=tmp_path, **env).stdout
+
+
+@pytest.mark.parametrize("shape", [(3, 37), (900, 37)])
+@pytest.mark.parametrize("shift", [-1000, 1000])
+def test_softmax_far_from_zero(shape, shift):
+    x = np.random.default_rng(0).integers(-5, 5, shape).astype(np.float32)
+    assert_close(en.Tensor(x + shift).softmax(-1), np.exp(x) / np.exp(x).sum(1, keepdims=True))
