@@ -191,9 +191,10 @@ def check_stages(conversion: Conversion, reloaded: Any, batch: TokenBatch) -> di
 
 
 def warn_of_lost_tuning(kept: float | None) -> None:
-    "Say so if rounding took much of an adapter's update."
-    if kept is not None and kept < 0.8:
+    "Say so if rounding took much of an adapter's update, or magnified it."
+    if kept is not None and not 0.8 <= kept <= 1.5:
+        how = f"erased {min(1 - kept, 1):.0%} of" if kept < 1 else f"added {kept - 1:.0%} to"
         say(
-            f"Warning: rounding erased {min(1 - kept, 1):.0%} of the tuning, whose changes are smaller than this type's steps. "
+            f"Warning: rounding {how} the tuning, whose changes are smaller than this type's steps. "
             "Use a type with more bits, or keep the adapter apart with --adapter-only."
         )

@@ -29,5 +29,10 @@ def test_an_update_that_is_rounded_away_is_reported(size, base_type, type, kept,
     assert ("of the tuning" in capsys.readouterr().err) == (not kept)
 
 
+def test_an_update_that_decides_ties_is_reported_as_magnified(tmp_path, capsys):
+    assert en.export.export_model(tuned(1e-3, "q5_0"), tmp_path / "out.gguf", "q4_0").tuning_kept > 2
+    assert "rounding added" in capsys.readouterr().err
+
+
 def test_a_model_with_no_adapter_has_no_such_figure(tiny, tmp_path, cli):
     assert json.loads(cli("export", tiny, "-o", tmp_path / "out", "--json").out)["tuning_kept"] is None
