@@ -76,7 +76,7 @@ notebooks: sync ## Rerun the notebooks, or those in NB=path, and store their out
 	@$(BIN)/python tools/text_copies.py out
 
 guides: sync .tools/ollama .tools/llama ## The same for the guides, one at a time: they download models and train
-	PATH="$$PATH:$(CURDIR)/.tools/ollama/bin" TERM=dumb $(BIN)/nbdev-test $(or $(NB),nbs/guides) --save --n-workers 0
+	PATH="$$PATH:$(CURDIR)/.tools/ollama/bin" TERM=dumb $(BIN)/nbdev-test $(or $(NB),nbs/guides) --save --n-workers 0 --cell-timeout 1800
 	$(BIN)/nbdev-clean
 	@$(BIN)/python tools/text_copies.py out
 

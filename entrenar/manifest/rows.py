@@ -14,17 +14,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..base.errors import InputError
+from ..base.errors import ROWS_FOLDER, InputError
 from ..base.sources import frame_rows, record
 from .schema import Manifest
 
 # %% ../../nbs/18_manifest/13_rows.ipynb #309be9ac
-_PREFIX, _KEYS = "entrenar-rows-", ("train", "source", "val", "test")
+_KEYS = ("train", "source", "val", "test")
 
 
 @functools.cache
 def _scratch() -> tempfile.TemporaryDirectory[str]:
-    return tempfile.TemporaryDirectory(prefix=_PREFIX)  # removed when Python exits
+    return tempfile.TemporaryDirectory(prefix=ROWS_FOLDER)  # removed when Python exits
 
 
 def _plain(value: Any) -> Any:
@@ -61,4 +61,4 @@ def with_files(values: Mapping[str, Any]) -> dict[str, Any]:
 def files_from_python(m: Manifest) -> dict[str, str]:
     "The temporary files that hold rows from Python, by their key in `data`."
     files = {key: path for key in _KEYS if isinstance(path := getattr(m.data, key), str)}
-    return {key: path for key, path in files.items() if Path(path).parent.name.startswith(_PREFIX)}
+    return {key: path for key, path in files.items() if Path(path).parent.name.startswith(ROWS_FOLDER)}

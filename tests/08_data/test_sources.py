@@ -232,3 +232,9 @@ def test_a_runs_settings_serve_for_files_like_its_own(job, cli):
     scores = {cli("eval", "run", "--data", name).out for name in ("bare.txt", "named.csv", "rows.jsonl")}
     assert len(scores) == 1 and cli("eval", "run", "--data", "rows.jsonl", "--limit", 2).out not in scores
     assert "bare.txt" in cli("export", "run", "-o", "out").out
+
+
+def test_rows_from_python_are_called_by_their_key(job, capsys):
+    en.train(json.loads(job.read_text()) | {"data": {"train": ROWS}})
+    said = capsys.readouterr().err
+    assert f"data.train: {len(ROWS)} rows" in said and "entrenar-rows" not in said
