@@ -313,7 +313,7 @@ def main() -> None:
             app(prog_name="entrenar")
     except (InputError, RunError, OSError, MemoryError) as error:
         with unheard():
-            print(printable(_message(error)), file=sys.stderr)
+            print(printable(near(_message(error))), file=sys.stderr)
         long_name = isinstance(error, OSError) and error.errno == errno.ENAMETOOLONG
         bad_input = isinstance(error, InputError | FileNotFoundError | PermissionError | NotADirectoryError)
         sys.exit(2 if bad_input or long_name else 1)

@@ -66,7 +66,7 @@ def by_expert(reference):
 
 
 @pytest.mark.parametrize("kind", DECODERS)
-def test_logits_gradients_generation_and_export(kind, tmp_path):
+def test_logits_gradients_generation_and_export(kind, tmp_path, monkeypatch):
     reference = saved(kind, DECODERS[kind], tmp_path / "base")
     assert_same_logits(model := en.load_model(tmp_path / "base").requires_grad_(), reference)
     backward_both(model, reference)
@@ -78,7 +78,12 @@ def test_logits_gradients_generation_and_export(kind, tmp_path):
     answer = list(model.generate_ids(prompt, 25))
     assert reference(torch.tensor([prompt + answer])).logits[0, 299:-1].argmax(-1).tolist() == answer
     en.export.export_model(disturb(model), tmp_path / "out")
-    assert_same_logits(model, theirs(tmp_path / "out"))
+    reloaded = theirs(tmp_path / "out")
+    if kind == "qwen3_5_text":  # in float32, transformers' own delta rule is off by our whole tolerance
+        monkeypatch.setattr(torch, "float32", torch.float64)
+        monkeypatch.setattr(torch.Tensor, "float", torch.Tensor.double)
+        reloaded.double()
+    assert_same_logits(model, reloaded)
 
     (tmp_path / "base/config.json").write_text(
         json.dumps(DECODERS[kind] | {"model_type": kind})
