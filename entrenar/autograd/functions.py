@@ -18,7 +18,7 @@ from .. import kernels
 from . import rules
 from .parameter import storage_of
 from .random import next_keys
-from .tape import array_of
+from .recorded import array_of
 from .tensor import Tensor, _floats, as_tensor, record, where
 from ..kernels import Array, Stored
 from ..kernels.replay import record_result

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from .. import kernels
-from .tape import array_of
+from .recorded import array_of
 from .tensor import Tensor, as_tensor, record, where
 from ..kernels import Array, any_without_sync, to_host
 

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from .tape import SavedTensor, array_of
+from .recorded import array_of
+from .tape import SavedTensor
 from .tensor import Tensor
 from ..kernels import Array, Stored, to_device, to_device_of
 

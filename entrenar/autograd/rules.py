@@ -15,7 +15,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from .tape import Recorded, Rule, summed
+from .recorded import Recorded
+from .tape import Rule, summed
 from ..kernels import Array, gpu, matmul, probabilities
 
 # %% ../../nbs/02_gradients/01_rules.ipynb #0a4a2d7a

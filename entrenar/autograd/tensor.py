@@ -17,8 +17,9 @@ import numpy as np
 
 from .. import kernels
 from . import rules
+from .recorded import Recorded, array_of
 from .rules import Dims, axes_of, product
-from .tape import Node, Recorded, Rule, SavedTensor, array_of, is_grad_enabled
+from .tape import Node, Rule, SavedTensor, is_grad_enabled
 from ..base.spans import active, lap_forward
 from ..kernels import Array, Stored, add, as_array, device_of, to_device_of
 from ..kernels.replay import record_result

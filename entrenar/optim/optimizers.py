@@ -15,7 +15,7 @@ import numpy as np
 
 from .. import kernels
 from ..autograd import Tensor
-from ..autograd.tape import array_of
+from ..autograd.recorded import array_of
 from ..base.errors import InputError, suggest
 from ..kernels import Array
 
