@@ -22,7 +22,7 @@ from .tape import is_grad_enabled, once
 from .tensor import Tensor, as_tensor, record
 from ..kernels import Arithmetic, Array, Stored, arithmetic_for, matmul, rows
 from ..kernels.packed_attention import ALL, MaskOptions
-from ..kernels.replay import record_call, record_result
+from ..kernels.replay import record_result
 
 # %% ../../nbs/02_gradients/09_fused.ipynb #6205817e
 class LowRank(NamedTuple):
@@ -56,7 +56,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None, update: LowRank 
     path = _Path(update, input) if update else _PLAIN
     y = path.forward(rows(input.data), storage_of(weight), formats.forward)
     if bias is not None:
-        record_call(operator.iadd, y, bias.data)
+        kernels.add_bias(y, bias.data)
 
     def rule(g: Array) -> tuple[Array | None, ...]:
         dy = rows(g)

@@ -22,6 +22,7 @@ from .rowwise import probabilities
 from .scatter import zeros
 from .stored import BYTES_PER_VALUE, Stored, decoded
 from .threads import get_num_threads, set_num_threads
+from .updates import add_bias
 
 activate = dispatched(rowwise.activate)
 activate_backward = dispatched(rowwise.activate_backward)
@@ -51,7 +52,7 @@ together = dispatched(backends.together)
 zeros_like = dispatched(scatter.zeros_like)
 
 __all__ = [
-    "BYTES_PER_VALUE", "PRECISIONS", "SIMD", "Arithmetic", "Array", "Stored", "Tuning", "any_without_sync",
+    "BYTES_PER_VALUE", "PRECISIONS", "SIMD", "Arithmetic", "Array", "Stored", "Tuning", "add_bias", "any_without_sync",
     "arithmetic_for", "as_array", "cache_folder", "choose_device", "chunk_scale", "decoded", "device_of", "factor_gradients",
     "frozen_head", "get_num_threads", "gpu", "has_apples_blas", "has_slabs", "matmul_through", "precision",
     "probabilities", "products_in_words", "set_num_threads", "to_device", "to_device_of", "to_host", "token_budget",

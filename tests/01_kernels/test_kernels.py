@@ -147,3 +147,15 @@ def test_kernels_are_right_at_other_vector_widths(width, setup, env, tmp_path):
 def test_softmax_far_from_zero(shape, shift):
     x = np.random.default_rng(0).integers(-5, 5, shape).astype(np.float32)
     assert_close(en.Tensor(x + shift).softmax(-1), np.exp(x) / np.exp(x).sum(1, keepdims=True))
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (3000, 1), (70000, 1), (1900, 37), (9, 8200), (0, 4), (4, 0)])
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_bias_is_added_to_every_row_and_stays_in_bounds(shape, step):
+    random = np.random.default_rng(0)
+    whole = random.normal(size=(shape[0] + 2, shape[1])).astype(np.float32)
+    bias = random.normal(size=shape[1] * step).astype(np.float32)[::step]
+    expected = whole.copy()
+    expected[1:-1] += bias
+    kernels.add_bias(whole[1:-1], bias)
+    np.testing.assert_array_equal(whole, expected)
