@@ -96,7 +96,7 @@ data:
   source: data.csv
   input_column: text
   output_column: label
-  split: {val: 0.1, test: 0.1}
+  split: {val: 0.1, test: 0.1}   # for classes, add stratify: true, so that each part has its share of each
   max_length: 256           # longer texts are cut
   loader: {batch_size: 32}
 optimizer: {name: adamw, lr: 3e-4}   # for a larger model, such as bert-base, use 3e-5

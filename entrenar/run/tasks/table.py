@@ -107,10 +107,10 @@ def _keep_columns(m: Manifest, table: Table, features: Features) -> tuple[str, d
 # %% ../../../nbs/19_run/07_table.ipynb #43e124f6
 def refuse_flags(names: Iterable[str]) -> None:
     "Refuse flags that say how to read text."
+    takers = dict.fromkeys(("max_length", "input_column", "pair_column", "output_column"), "text")
+    takers["baseline"] = "language, embedding and reranking"
     for name in names:
-        models = (
-            "text" if name in ("max_length", "input_column", "pair_column", "output_column") else "language"
-        )
+        models = takers.get(name, "language")
         raise InputError(f"--{name.replace('_', '-')} is for {models} models. Remove it.")
 
 # %% ../../../nbs/19_run/07_table.ipynb #a39cbab9
