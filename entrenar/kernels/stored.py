@@ -214,10 +214,11 @@ class Stored:
             owner = owner.obj if isinstance(owner, memoryview) else owner.base
         mapped = isinstance(owner, mmap.mmap) and memoryview(owner).readonly
         if mapped and hasattr(mmap, "MADV_DONTNEED") and self.data.size:
-            start = self.data.ctypes.data - np.frombuffer(owner, np.uint8).ctypes.data
-            owner.madvise(
-                mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, start % mmap.PAGESIZE + self.data.size
-            )
+            # A read maps its neighbours too, as far as one page table reaches.
+            reach, first = mmap.PAGESIZE**2 // 8, self.data.ctypes.data
+            origin, last = np.frombuffer(owner, np.uint8).ctypes.data, first + self.data.size
+            start = max(origin, first - first % reach)
+            owner.madvise(mmap.MADV_DONTNEED, start - origin, last + -last % reach - start)
 
 # %% ../../nbs/01_kernels/05_stored.ipynb #90209abe
 def decoded(x: Any) -> Any:

@@ -112,3 +112,14 @@ def test_letting_go_frees_mapped_pages_and_keeps_the_values(tmp_path):
     assert min(held) > 12 << 20
     (plain := kernels.Stored.of(VALUES.copy())).release_pages()
     assert np.array_equal(plain.decoded(), VALUES)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts mapped pages")
+def test_letting_go_frees_the_neighbours_that_a_read_brought_in(tmp_path):
+    path = tmp_path / "file"
+    save_safetensors(path, {str(i): np.full(75_000, i, np.float32) for i in range(40)})
+    file = Safetensors(path)
+    for i in np.random.default_rng(0).permutation(40):
+        assert (file[str(i)].decoded() == i).all()
+        file[str(i)].release_pages()
+    assert [each.rss for each in psutil.Process().memory_maps() if each.path == str(path)] == [0]
