@@ -39,27 +39,30 @@ TESTS = {
     "quant/feedback": ("calibration", "feedback|poor_inputs|drift"),
     "quant/*": ("quant_values quant", ""),
     "merge/*": ("merge merge_adapters merge_methods merge_parents merge_parts merge_plan merge_recipes", ""),
-    "kernels/updates": ("values optim", "recorded.*(SGD|Ada|RMS)|compiled|clipping|lamb|saved_state"),
+    "kernels/updates": (
+        "values optim kernels",
+        "recorded.*(SGD|Ada|RMS)|compiled|clipping|lamb|saved_state|a_bias",
+    ),
     "kernels/products": ("kernels integers", "matmul|tuning|bounds|any_shape|micro_kernel|run_says"),
     "kernels/dots": ("batched_generation kernels", "row_of_a_product|matmul"),
     "kernels/pages": ("batched_generation", "neighbours|block_of_keys"),
     "kernels/convolution": ("modern_models", "no_gradient.*lfm2"),
     "kernels/delta_rule": ("modern_models", "delta_rule|no_gradient.*qwen3_5"),
     "kernels/low_rank": ("bytes", "loras"),
-    "kernels/hadamard": ("bytes", "equation|saturates|outliers"),
+    "kernels/hadamard": ("bytes runs", "equation|saturates|outliers|bits_of_vectors"),
     "kernels/byte_products": ("bytes", "equation|saturates|outliers"),
-    "kernels/short_sums": ("bytes", "equation|saturates|outliers"),
+    "kernels/short_sums": ("bytes runs", "equation|saturates|outliers|bits_of_vectors"),
     "kernels/precisions": ("precision integers", "new_entry|auto_|run_says"),
     "kernels/tiles": ("kernels", "matmul|tuning|bounds"),
-    "kernels/integers": ("integers", "any_shape|overflows|outlier|finite|winograd"),
-    "kernels/winograd": ("integers", "winograd"),
+    "kernels/integers": ("integers runs", "any_shape|overflows|outlier|finite|winograd|bits_of_vectors"),
+    "kernels/winograd": ("integers runs", "winograd|bits_of_vectors"),
     "kernels/head": ("autograd savings", "head_and_loss|frozen_head"),
     "kernels/stored": ("runs kernels", "float16|stored|letting|bounds|matmul"),
-    "kernels/scatter": ("values autograd", "embedding|edges|stored"),
+    "kernels/scatter": ("values autograd kernels", "embedding|edges|stored|large_zeros"),
     "kernels/rowwise": ("values autograd kernels", "norms|rope|head|dropout_|erf|nan|bounds|softmax"),
     "kernels/packed_attention": ("autograd kernels many_threads", "fused_attention|bounds|in_parts"),
     "kernels/blocks": ("quant_values calibration quant", r"q[458]_[01]"),
-    "kernels/runs": ("runs quant_values", r"fields|operations|halves|(ties|bytes).*(q5_1|q8_0|nf4)"),
+    "kernels/runs": ("runs quant_values", r"fields|operations|shuffles|halves|(ties|bytes).*(q5_1|q8_0|nf4)"),
     "kernels/k_quants": ("quant_values quant", r"q[456]_k"),
     "kernels/low_bits": ("quant_values calibration quant", r"q[23]_k|iq4"),
     "kernels/sweeping": ("calibration", r"feedback|poor_inputs"),
@@ -160,7 +163,7 @@ class Survey:
     "A pytest plugin that notes which lines each test runs, and how long it takes."
 
     def __init__(self, modules: set[str]) -> None:
-        self.modules = modules
+        self.modules, self.times = modules, Path(".seconds").resolve()  # tests change the working folder
         self.tracer = coverage.Coverage(".survey", source=["entrenar"], config_file=False)
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
@@ -175,7 +178,7 @@ class Survey:
     def pytest_runtest_call(self, item: pytest.Item) -> Any:
         before = sum(os.times()[:4])
         yield
-        with open(".seconds", "a") as file:
+        with self.times.open("a") as file:
             print(sum(os.times()[:4]) - before, item.nodeid, file=file)
 
     def run(self) -> int:

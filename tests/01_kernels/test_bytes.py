@@ -57,6 +57,15 @@ def test_the_kernel_is_its_equation(row, transposed, m, k, n, micro_kernel):
 
 @each_row
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("scale", [2.0**-20, 2.0**20])
+def test_the_equation_holds_at_any_scale(row, transposed, scale, micro_kernel):
+    micro_kernel(row)
+    a, b = normal(47, 65), normal(65, 41)
+    assert np.array_equal(multiplied(scale * a, b / scale, transposed), multiplied(a, b, transposed))
+
+
+@each_row
+@pytest.mark.parametrize("transposed", [False, True])
 def test_no_sum_saturates_or_overflows(row, transposed, micro_kernel):
     """Rows that rotate into the largest integers, in runs of every length, meet themselves and their opposites."""
     micro_kernel(row)

@@ -159,3 +159,11 @@ def test_a_bias_is_added_to_every_row_and_stays_in_bounds(shape, step):
     expected[1:-1] += bias
     kernels.add_bias(whole[1:-1], bias)
     np.testing.assert_array_equal(whole, expected)
+
+
+def test_large_zeros_reuse_only_memory_that_fits():
+    for count in 9, 9, 10, 8:
+        array = kernels.zeros((count, 1 << 20))
+        assert array.shape == (count, 1 << 20) and len(array.base) == array.nbytes and not array.any()
+        array += 1
+        del array

@@ -8,9 +8,11 @@ import pytest
 
 from entrenar import kernels
 from entrenar.formats.safetensors import Safetensors, save_safetensors
-from entrenar.kernels import runs, stored
+from entrenar.kernels import hadamard, integers, runs, short_sums, stored, winograd
 from entrenar.kernels.compiler import WIDTH, Floats, OutFloats, OutRows, kernel
 from entrenar.kernels.runs import OutByteRow, OutBytes, get_half, put_half, read, write
+from entrenar.kernels.updates import places
+from entrenar.kernels.vectors import load, store
 
 BYTES = np.random.default_rng(0).integers(256, size=300, dtype=np.uint8)
 VALUES = np.float32(np.random.default_rng(0).integers(-9, 9, 40) / 2)
@@ -56,6 +58,33 @@ def test_operations_on_runs():
     assert both_ways(each, VALUES, BYTES, np.zeros((4, 40), np.float32))[2][1, 35] == 7
 
 
+def test_shuffles_of_runs():
+    def each(x: Floats, out: OutRows) -> None:
+        write(out[0], 0, runs.first_half_twice(read(x, 0, 0)))
+        write(out[1], 0, runs.evens_then_odds(read(x, 0, 0)))
+
+    twice, parted = both_ways(each, np.arange(32, dtype=np.float32), np.zeros((2, 32), np.float32))[1]
+    assert twice.tolist() == [*range(16)] * 2 and parted.tolist() == [*range(0, 32, 2), *range(1, 32, 2)]
+
+
+def test_operations_on_the_bits_of_vectors():
+    def each(x: Floats, y: Floats, numbers: Floats, out: OutRows) -> None:
+        for at in places(0, x):
+            a, b, small = load(x, at), load(y, at), load(numbers, at)
+            store(out[0], at, winograd._add_shorts(a, b))
+            store(out[1], at, winograd.subtract_sums(a, b))
+            store(out[2], at, short_sums._subtract_shorts(a, b))
+            store(out[3], at, short_sums._sums_of_eight(small))
+            store(out[4], at, integers._pair(a, b))
+            store(out[5], at, integers._as_floats(a))
+            store(out[6], at, hadamard._append(a, small + integers.ROUNDER))
+            store(out[7], at, hadamard._signed(a))
+
+    x, y = np.random.default_rng(0).integers(1 << 32, size=(2, WIDTH), dtype=np.uint32).view(np.float32)
+    out = both_ways(each, x, y, np.arange(WIDTH, dtype=np.float32), np.zeros((8, WIDTH), np.float32))[-1]
+    assert out[3, :8].tolist() == [28] * 8
+
+
 def test_halves_are_numpys():
     @kernel
     def there_and_back(x: OutFloats, out: OutBytes) -> None:
@@ -93,6 +122,7 @@ def test_stored_arrays(format):
         0,
         5,
     )
+    assert np.array_equal(kernels.decoded(weight).ravel(), VALUES) and kernels.decoded(VALUES) is VALUES
     assert np.array_equal(getattr(stored, f"_{format}")(weight.data.ravel(), 3), VALUES[3 : 3 + WIDTH])
     assert kernels.encode(kernels.encode(np.array(2.5), format), "float32").decoded().tolist() == 2.5
     for rows in [8], [0, 9], [-1, 0]:
@@ -123,3 +153,13 @@ def test_letting_go_frees_the_neighbours_that_a_read_brought_in(tmp_path):
         assert (file[str(i)].decoded() == i).all()
         file[str(i)].release_pages()
     assert [each.rss for each in psutil.Process().memory_maps() if each.path == str(path)] == [0]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts mapped pages")
+def test_letting_go_keeps_the_pages_of_other_tensors(tmp_path):
+    save_safetensors(path := tmp_path / "file", dict.fromkeys("abc", np.ones(1 << 22, np.float32)))
+    file = Safetensors(path)
+    assert all(file[name].decoded().min() == 1 for name in "abc")
+    file["b"].release_pages()
+    (held,) = (each.rss for each in psutil.Process().memory_maps() if each.path == str(path))
+    assert 28 << 20 <= held <= 33 << 20

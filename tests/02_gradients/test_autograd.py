@@ -118,7 +118,8 @@ def test_fused_rope(tokens, heads, half):
 
 
 @pytest.mark.parametrize(
-    "lengths, size", [([1], 2), ([5, 0, 17, 1], 10), ([73, 6], 64), ([289], 34), ([600, 288], 8), ([9], 1024)]
+    "lengths, size",
+    [([1], 2), ([5, 0, 17, 1], 10), ([73, 6], 64), ([289], 34), ([300], 33), ([600, 288], 8), ([9], 1024)],
 )
 @pytest.mark.parametrize("window, causal", [(None, True), (5, True), (290, True), (None, False)])
 def test_fused_attention(lengths, size, window, causal):
