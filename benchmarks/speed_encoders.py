@@ -57,8 +57,8 @@ def _race(folder, task, source, size, rows):
         name: ([*ours, f"output.dir={folder / name}", *more], folder / name, {})
         for name, more in ARITHMETICS.items()
     }
-    for command, out, env in entries.values():  # or compiling would count in their memory
-        measure([*command, "training.max_steps=1"], out, env)
+    for entry in entries.values():  # or compiling would count: a later batch may need another kernel
+        measure(*entry)
     peer = [sys.executable, HERE / "encoder_peer.py", task, source, data, size, folder / "peer"]
     found = interleave(entries | {"peer": (peer, folder / "peer", REUSE_PAGES)}, 1)
     seconds, results = {name: fmean(each["seconds"]) for name, each in found.items()}, {"with": abilities()}

@@ -206,6 +206,17 @@ def tests_for(mutant: Mutant) -> list[str]:
     return sorted(chosen, key=lambda test: "test_chapters" not in test)
 
 
+class Only:
+    "A pytest plugin that keeps these tests, in this order. If they were arguments, a file that fails to load would be a usage error."
+
+    def __init__(self, tests: list[str]) -> None:
+        self.tests = tests
+
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        found = {item.nodeid: item for item in items}
+        items[:] = [found[test] for test in self.tests if test in found]
+
+
 def verdict(mutant: Mutant) -> str:
     path, tests = Path(f"entrenar/{mutant.module}.py"), tests_for(mutant)
     original, is_kernel = path.read_text("utf-8"), mutant.module.startswith("kernels")
@@ -219,7 +230,8 @@ def verdict(mutant: Mutant) -> str:
                 importlib.import_module(name)
         except Exception:
             return 1
-        return pytest.main(["-x", "--tb=no", "--assert=plain", "--basetemp=.scratch", *tests])
+        files = sorted({test.partition("::")[0] for test in tests})
+        return pytest.main(["-x", "--tb=no", "--assert=plain", "--basetemp=.scratch", *files], [Only(tests)])
 
     status = in_child(work, CPU_SECONDS["kernels" if is_kernel else "others"])
     path.write_text(original, "utf-8")

@@ -174,6 +174,15 @@ def test_types_follow_pytorch():
     assert leaf(1).double().dtype == np.float64 and leaf(1).double().float().dtype == np.float32
 
 
+def test_new_tensors_are_float32_unless_asked():
+    for make in en.zeros, en.ones, en.randn:
+        assert [make(2, dtype=dtype).dtype for dtype in (None, np.float64)] == [np.float32, np.float64]
+
+
+def test_the_cosine_with_a_zero_vector_is_zero():
+    assert nn.functional.cosine_similarity(en.zeros(1, 3), en.ones(1, 3)).tolist() == [0]
+
+
 def test_shapes_follow_pytorch():
     x = leaf(2, 1, 3)
     found = [x.sum(0), x.mean(0), x.amax(0), x.amin(0), x.var(0), x.std(0), x.max(0).values, x.min(0).indices]

@@ -9,6 +9,7 @@ import entrenar as en
 from entrenar import InputError, Tensor, lora, nn
 from entrenar.autograd.random import keyed
 from entrenar.formats import load_safetensors, save_safetensors
+from entrenar.formats.multimodal import multimodal_name
 from entrenar.lora.adapt import lora_layers, saved_modules, wrap
 from entrenar.lora.files import AdapterConfig
 from entrenar.lora.layer import LoraEmbedding, LoraLinear
@@ -275,3 +276,20 @@ def test_a_base_that_was_quantized_in_two_ways_is_not_recorded_as_one(tmp_path, 
 def test_an_adapter_that_is_folded_in_cannot_be_exported_alone(tmp_path):
     with pytest.raises(InputError, match="unmerge"):
         en.export.export_adapter(lora.merge(disturb(lora.apply(tiny_model()))), tmp_path / "adapter.gguf")
+
+
+def test_an_adapter_beside_a_model_is_put_on_that_model(tmp_path):
+    en.export.save_model(disturb(tiny_model(), 1), tmp_path / "both")
+    model = disturb(lora.apply(en.load_model(tmp_path / "both"), rank=2))
+    lora.save(model, tmp_path / "adapter")
+    for file in (tmp_path / "adapter").glob("adapter_*"):
+        file.rename(tmp_path / "both" / file.name)
+    assert_close(en.load_model((tmp_path / "both").rename(tmp_path / "moved"))(IDS), model.eval()(IDS))
+
+
+def test_an_adapter_of_a_multimodal_model_fits_its_text_model(tmp_path):
+    model = disturb(lora.apply(tiny_model(), rank=2, alpha=6))
+    lora.save(model, tmp_path / "adapter")
+    path = tmp_path / "adapter/adapter_model.safetensors"
+    save_safetensors(path, {multimodal_name(name): x for name, x in load_safetensors(path).items()})
+    assert_close(lora.load(tiny_model(), tmp_path / "adapter").eval()(IDS), model.eval()(IDS))

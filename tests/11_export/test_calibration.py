@@ -41,6 +41,14 @@ def test_with_unrelated_inputs_feedback_is_about_as_good_as_plain_rounding(forma
 
 
 @pytest.mark.parametrize(
+    "format, share", [("q4_0", 0.85), ("int4_g32", 0.85), ("q5_k", 1.005), ("q6_k", 1.005)]
+)
+def test_feedback_fits_a_coarse_grid_to_the_channels_that_matter(format, share):
+    x = np.tile(np.diag(np.float32(np.where(np.arange(256) % 8, 1, 10))), (4, 1))
+    assert loss(fitted(Stored.of(W), format, Statistics(x)), x) < share * loss(encode(W, format), x)
+
+
+@pytest.mark.parametrize(
     "x",
     [X[:0], X[:1], np.tile(X[:2], (500, 1)), 0 * X, X * (np.arange(256) % 3 > 0)],
     ids=["none", "one", "repeated", "silent", "dead channels"],

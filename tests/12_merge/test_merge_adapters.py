@@ -38,6 +38,12 @@ def test_the_result_is_the_weighted_sum_of_the_updates(family, method, given):
     assert made.kept == 1 and ("lm_head.weight" in ours) == ("lora3" in given)
 
 
+def test_the_ranks_add_up(family):
+    merge_models(["lora1", "lora2"], "out", weights=[1, 1])
+    stored = Safetensors("out/adapter_model.safetensors")
+    assert {t.shape[0] for name, t in stored.items() if "lora_A" in name} == {3, 8}
+
+
 def test_an_adapter_less_itself_is_nothing(family, cli):
     cli("merge", "lora1", "lora1", "--weights", "1,-1", "-o", "out")
     assert_same(folded("out"), weights("base"))

@@ -14,7 +14,7 @@ from entrenar.formats.safetensors import lazy_tensor
 from entrenar.formats.weights import read_weights, write_weights
 from entrenar.merge import merge_arrays, merge_models, methods, parents
 from entrenar.merge.recipes import read_recipe
-from merging import assert_same, config_of, weights
+from merging import EMBEDDING, assert_same, config_of, model_of, weights, with_tokens
 from recipes import RECIPES
 from support import ROOT, python
 
@@ -51,6 +51,20 @@ def test_a_stop_token_follows_its_text_into_another_vocabulary(family, source, c
     )
     assert stops("out") - stops("xy") == ({"<z>"} if source == "union" else set())
     assert ("stops at '<z>'" in capsys.readouterr().err) == (source == "base")
+
+
+def test_a_token_beyond_the_embedding_has_no_row(family, capsys):
+    rows = config_of("a")["vocab_size"]
+    model = model_of(1)
+    extra = [f"<{i}>" for i in range(rows + 3 - model.tokenizer.backend.get_vocab_size())]
+    with_tokens(model, extra).tokenizer.backend.save(
+        str(Path(shutil.copytree("a", "more"), "tokenizer.json"))
+    )
+    recipe = {"merge_method": "linear", "models": [{"model": "more"}] * 2, "parameters": {"weight": 1}}
+    merge_models(recipe | {"tokenizer_source": "more"}, "out")
+    assert f"no parent has 3 of the tokens, such as '{extra[-3]}'" in capsys.readouterr().err
+    merged = weights("out")[EMBEDDING]
+    assert len(merged) == rows + 3 and merged[:rows].any(1).all() and not merged[rows:].any()
 
 
 @pytest.mark.parametrize("template, kept", [(None, "{{ tools }}"), ("chatml", None)])
