@@ -87,6 +87,9 @@ def test_lambs_defaults_and_its_step_from_zero():
     (lamb := optim.LAMB([x])).step()
     assert lamb.defaults == {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-6, "weight_decay": 1e-2}
     assert_close(x, [-1e-3, 1e-3])
+    (still := Tensor([0.0], requires_grad=True)).grad = Tensor([0.0])
+    optim.LAMB([still]).step()
+    assert still.tolist() == [0]
 
 
 def saved_state(*shapes):
@@ -177,6 +180,8 @@ def test_types_follow_pytorch():
 def test_new_tensors_are_float32_unless_asked():
     for make in en.zeros, en.ones, en.randn:
         assert [make(2, dtype=dtype).dtype for dtype in (None, np.float64)] == [np.float32, np.float64]
+    with pytest.raises(TypeError, match="randn makes floats"):
+        en.randn(2, dtype=np.int64)
 
 
 def test_the_cosine_with_a_zero_vector_is_zero():

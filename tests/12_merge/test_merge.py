@@ -231,6 +231,7 @@ def test_a_lost_template_is_pointed_out_and_auto_keeps_it(family, capsys):
     }
     merge_models(recipe, "without")
     assert "chat_template: auto" in capsys.readouterr().err
+    assert not Path("without/chat_template.jinja").exists()
     merge_models(recipe | {"chat_template": "auto"}, "out")
     tokenizer = en.load_model("a").tokenizer
     assert Path("out/chat_template.jinja").read_text() == tokenizer.template.source
